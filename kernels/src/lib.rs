@@ -1,1 +1,17 @@
+//! The algorithms of datafusion-cuda on plain slices, each with a CPU and a GPU form.
+//!
+//! [`device`] finds the GPU, compiles kernels and moves data. Every algorithm takes a
+//! [`Job`](device::Job), which says where it may run and records what it did.
 
+pub mod device;
+mod error;
+
+pub use error::{Error, Result};
+
+/// A specialisation of every kernel source, enough to show that each compiles.
+pub fn programs() -> Vec<device::Program> {
+    let lists: [Vec<device::Program>; _] = [
+        // One line for each module that has kernels.
+    ];
+    lists.concat()
+}

@@ -1,0 +1,13 @@
+//! The tests of the kernels crate. Those that need a GPU, or NVRTC, are skipped without one.
+
+mod device;
+mod suite;
+
+use suite::Suite;
+
+fn main() {
+    let mut suite = Suite::new();
+    suite.compile(datafusion_cuda_kernels::programs());
+    device::add(&mut suite);
+    suite.run();
+}
