@@ -5,6 +5,7 @@
 
 pub mod device;
 mod error;
+pub mod primitives;
 
 pub use error::{Error, Result};
 

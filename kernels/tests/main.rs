@@ -1,6 +1,7 @@
 //! The tests of the kernels crate. Those that need a GPU, or NVRTC, are skipped without one.
 
 mod device;
+mod product;
 mod suite;
 
 use suite::Suite;
@@ -9,5 +10,6 @@ fn main() {
     let mut suite = Suite::new();
     suite.compile(datafusion_cuda_kernels::programs());
     device::add(&mut suite);
+    product::add(&mut suite);
     suite.run();
 }

@@ -1,0 +1,3 @@
+//! Building blocks that several algorithms share.
+
+pub mod product;
