@@ -4,8 +4,10 @@
 //! [`Job`](device::Job), which says where it may run and records what it did.
 
 pub mod device;
+pub mod distance;
 mod error;
 pub mod primitives;
+pub mod vectors;
 
 pub use error::{Error, Result};
 
@@ -13,6 +15,7 @@ pub use error::{Error, Result};
 pub fn programs() -> Vec<device::Program> {
     let lists: [Vec<device::Program>; _] = [
         // One line for each module that has kernels.
+        distance::gpu::programs(),
     ];
     lists.concat()
 }
