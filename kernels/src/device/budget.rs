@@ -37,9 +37,13 @@ impl Budget {
         self.account.used.load(Relaxed)
     }
 
-    /// The most that was ever in use at once.
+    /// The most that was in use at once, since the start or [`Self::restart_peak`].
     pub fn peak(&self) -> usize {
         self.account.peak.load(Relaxed)
+    }
+
+    pub fn restart_peak(&self) {
+        self.account.peak.store(self.used(), Relaxed);
     }
 
     pub fn available(&self) -> usize {

@@ -1,0 +1,122 @@
+//! A SQL shell for DataFusion with the CUDA extension registered.
+
+#![deny(unsafe_code)]
+
+mod input;
+mod output;
+mod progress;
+mod session;
+mod shell;
+mod slt;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use datafusion::error::{DataFusionError, Result};
+
+use crate::output::Format;
+use crate::session::SessionArgs;
+use crate::shell::Shell;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The rows of a result that the prompt shows when `--maxrows` is not given.
+const PROMPT_ROWS: usize = 100;
+
+/// Runs SQL on Apache DataFusion, with GPU-accelerated functions.
+///
+/// With no -c, -f or --slt, it reads statements from a prompt or from standard input.
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    /// Run these statements and exit
+    #[arg(short, long, value_name = "SQL", num_args = 1.., group = "action")]
+    command: Vec<String>,
+
+    /// Run the statements in these files and exit
+    #[arg(short, long, value_name = "FILE", num_args = 1.., group = "action")]
+    file: Vec<PathBuf>,
+
+    /// How to print rows
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+
+    /// Show at most this many rows of a table [default: 100 at the prompt, otherwise all]
+    #[arg(long, value_name = "N")]
+    maxrows: Option<usize>,
+
+    /// Print only results and errors
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// Go on after a statement from standard input fails, and exit non-zero at the end
+    #[arg(long, conflicts_with = "action")]
+    keep_going: bool,
+
+    #[command(flatten)]
+    session: SessionArgs,
+
+    /// Run these sqllogictest files, each in a session of its own, and exit
+    #[arg(long, value_name = "FILE", num_args = 1.., group = "action")]
+    slt: Vec<PathBuf>,
+
+    /// Fail a sqllogictest file that launches no kernel, unless it has the line "# Launches no kernel."
+    #[arg(long, requires = "slt")]
+    expect_gpu: bool,
+
+    /// Print the SQL reference as Markdown and exit
+    #[arg(long, group = "action")]
+    reference: bool,
+}
+
+fn main() -> ExitCode {
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(DataFusionError::from)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(Args::parse()));
+            // Work that a failed statement left behind must not hold up the exit.
+            runtime.shutdown_background();
+            outcome
+        });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(args: Args) -> Result<()> {
+    if args.reference {
+        return Ok(io::stdout().write_all(datafusion_cuda::sql_reference().as_bytes())?);
+    }
+    if !args.slt.is_empty() {
+        return slt::run_files(&args.slt, &args.session, args.expect_gpu).await;
+    }
+
+    let scripted = !args.command.is_empty() || !args.file.is_empty();
+    let interactive = !scripted && io::stdin().is_terminal();
+    let shell = Shell {
+        context: args.session.open().await?,
+        format: args.format,
+        max_rows: args.maxrows.or(interactive.then_some(PROMPT_ROWS)),
+        quiet: args.quiet,
+    };
+    for sql in &args.command {
+        shell.run(sql).await?;
+    }
+    for path in &args.file {
+        shell.run(&session::read_script(path)?).await?;
+    }
+    if interactive {
+        input::prompt(&shell).await?;
+    } else if !scripted {
+        input::standard_input(&shell, args.keep_going).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Runs the kernels crate's work inside a DataFusion plan: its errors, threads and metrics.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::human_readable_size;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::physical_plan::metrics::{
+    CustomMetricValue, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue,
+};
+use datafusion_cuda_kernels::Error;
+use datafusion_cuda_kernels::device::{Job, Stats};
+use parking_lot::Mutex;
+
+pub(crate) fn kernel_error(error: Error) -> DataFusionError {
+    match error {
+        Error::OutOfMemory { .. } => DataFusionError::ResourcesExhausted(error.to_string()),
+        _ => DataFusionError::Execution(error.to_string()),
+    }
+}
+
+/// Runs `work` on a thread that may block. If the future is dropped first, as when a query is
+/// cancelled, `job` is cancelled too, so that the work stops at its next launch or check.
+pub(crate) async fn run_blocking<T: Send + 'static>(
+    job: &Job,
+    work: impl FnOnce(&Job) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let mut guard = CancelOnDrop(Some(job));
+    let job = job.clone();
+    let outcome = SpawnedTask::spawn_blocking(move || work(&job))
+        .join_unwind()
+        .await;
+    guard.0 = None;
+    outcome.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
+}
+
+struct CancelOnDrop<'a>(Option<&'a Job>);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        if let Some(job) = self.0 {
+            job.cancel();
+        }
+    }
+}
+
+/// Shows what `job` does in `EXPLAIN ANALYZE`. Call it once for each job, at any time: the metrics
+/// read the job's counters when they are shown, and add up over the jobs of a plan node.
+pub(crate) fn publish_stats(job: &Job, metrics: &ExecutionPlanMetricsSet) {
+    let readings: [(&str, Count, Show); _] = [
+        ("device", |stats| stats.launches, show_device),
+        ("gpu_launches", |stats| stats.launches, show_count),
+        (
+            "bytes_to_gpu",
+            |stats| stats.bytes_to_device,
+            human_readable_size,
+        ),
+        (
+            "bytes_from_gpu",
+            |stats| stats.bytes_from_device,
+            human_readable_size,
+        ),
+        ("cpu_fallbacks", |stats| stats.fallbacks, show_count),
+    ];
+    for (name, count, show) in readings {
+        let jobs = Mutex::new(vec![job.clone()]);
+        MetricBuilder::new(metrics)
+            .with_type(MetricType::Summary)
+            .build(MetricValue::Custom {
+                name: name.into(),
+                value: Arc::new(JobMetric { jobs, count, show }),
+            });
+    }
+}
+
+type Count = fn(Stats) -> u64;
+type Show = fn(usize) -> String;
+
+fn show_device(launches: usize) -> String {
+    if launches > 0 { "gpu" } else { "cpu" }.to_owned()
+}
+
+fn show_count(count: usize) -> String {
+    count.to_string()
+}
+
+/// One counter, summed over jobs.
+#[derive(Debug)]
+struct JobMetric {
+    jobs: Mutex<Vec<Job>>,
+    count: Count,
+    show: Show,
+}
+
+impl fmt::Display for JobMetric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&(self.show)(self.as_usize()))
+    }
+}
+
+impl CustomMetricValue for JobMetric {
+    fn new_empty(&self) -> Arc<dyn CustomMetricValue> {
+        Arc::new(Self {
+            jobs: Mutex::default(),
+            ..*self
+        })
+    }
+
+    fn aggregate(&self, other: Arc<dyn CustomMetricValue>) {
+        if let Some(other) = other.as_any().downcast_ref::<Self>() {
+            let jobs = other.jobs.lock().clone();
+            self.jobs.lock().extend(jobs);
+        }
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_usize(&self) -> usize {
+        let jobs = self.jobs.lock();
+        jobs.iter()
+            .map(|job| (self.count)(job.stats()) as usize)
+            .sum()
+    }
+
+    fn is_eq(&self, other: &Arc<dyn CustomMetricValue>) -> bool {
+        other.as_any().is::<Self>() && other.as_usize() == self.as_usize()
+    }
+}

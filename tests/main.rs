@@ -1,0 +1,16 @@
+//! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
+
+mod session;
+mod shell;
+mod sql;
+mod suite;
+
+use suite::Suite;
+
+fn main() {
+    let mut suite = Suite::new();
+    session::add(&mut suite);
+    shell::add(&mut suite);
+    sql::add(&mut suite);
+    suite.run();
+}
