@@ -12,10 +12,13 @@
 #![deny(unsafe_code)]
 
 mod config;
+mod distance;
 mod execution;
+mod planner;
 mod reference;
 mod session;
 mod status;
+mod vector;
 
 pub use config::{CudaOptions, parse_size};
 pub use datafusion_cuda_kernels::device::Placement;

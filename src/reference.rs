@@ -10,7 +10,10 @@ use crate::config::{SETTINGS, Settings};
 
 /// DataFusion has no place for the documentation of table functions, so it is listed here.
 fn table_functions() -> Vec<Documentation> {
-    vec![crate::status::documentation()]
+    vec![
+        crate::status::documentation(),
+        crate::distance::pairwise::documentation(),
+    ]
 }
 
 /// Every function and setting of the extension, as Markdown.

@@ -5,11 +5,13 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::SessionContext;
 
 use crate::config::{CudaOptions, Settings};
-use crate::status;
+use crate::{distance, planner, status};
 
 /// Each capability adds its functions, rules and planners here.
 fn install(builder: &mut SessionStateBuilder) {
     status::register(builder);
+    planner::register(builder);
+    distance::register(builder);
 }
 
 /// A context with DataFusion's default features and this extension.

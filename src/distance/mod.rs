@@ -1,0 +1,52 @@
+//! Distances in SQL: a scalar function for each metric, `to_vector` and `pairwise_distances`.
+
+mod call;
+mod function;
+pub(crate) mod pairwise;
+mod rewrite;
+mod to_vector;
+
+use std::sync::Arc;
+
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::DataFusionError;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::{DocSection, ScalarUDF};
+use datafusion_cuda_kernels::Error;
+
+pub(crate) use call::DistanceCall;
+
+use crate::execution::kernel_error;
+use crate::planner;
+
+const SECTION: DocSection = DocSection {
+    include: true,
+    label: "Distances",
+    description: Some(
+        "A vector is a list of numbers, of any layout. A distance is a `DOUBLE`, smaller is nearer, and it is NULL if \
+         a vector is invalid. [Distances](distances.md) has the rules.",
+    ),
+};
+
+pub(crate) fn register(builder: &mut SessionStateBuilder) {
+    let functions = function::DistanceFunction::all()
+        .map(ScalarUDF::from)
+        .chain([to_vector::ToVector::new().into()]);
+    builder
+        .scalar_functions()
+        .get_or_insert_default()
+        .extend(functions.map(Arc::new));
+    builder
+        .analyzer()
+        .get_or_insert_default()
+        .add_function_rewrite(Arc::new(rewrite::ChooseFunctions));
+    planner::add_table_function(builder, pairwise::PairwiseDistances);
+}
+
+/// Converts an error, and names `function` if the fault is in its input.
+fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
+    move |error| match error {
+        Error::Invalid(cause) => exec_datafusion_err!("{function}: {cause}"),
+        other => kernel_error(other),
+    }
+}
