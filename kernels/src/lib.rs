@@ -4,6 +4,7 @@
 //! [`Job`](device::Job), which says where it may run and records what it did.
 
 pub mod device;
+pub mod digest;
 pub mod distance;
 mod error;
 pub mod primitives;
@@ -16,6 +17,7 @@ pub fn programs() -> Vec<device::Program> {
     let lists: [Vec<device::Program>; _] = [
         // One line for each module that has kernels.
         distance::gpu::programs(),
+        digest::programs(),
     ];
     lists.concat()
 }

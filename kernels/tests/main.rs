@@ -1,6 +1,7 @@
 //! The tests of the kernels crate. Those that need a GPU, or NVRTC, are skipped without one.
 
 mod device;
+mod digest;
 mod product;
 mod suite;
 
@@ -10,6 +11,7 @@ fn main() {
     let mut suite = Suite::new();
     suite.compile(datafusion_cuda_kernels::programs());
     device::add(&mut suite);
+    digest::add(&mut suite);
     product::add(&mut suite);
     suite.run();
 }

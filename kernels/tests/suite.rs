@@ -19,7 +19,6 @@ impl Suite {
     }
 
     /// Adds `cpu::name` and `gpu::name`.
-    #[allow(dead_code)]
     pub fn on_both(&mut self, name: &str, body: fn(&Job)) {
         self.on_cpu(name, body);
         self.on_gpu(name, body);

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{result, sys};
 use parking_lot::Mutex;
+use rayon::prelude::*;
 
 use super::gpu::Handle;
 use super::stats::Counter;
@@ -23,6 +24,13 @@ pub(super) struct Modules(Mutex<HashMap<ModuleKey, Arc<Mutex<Option<Module>>>>>)
 
 type ModuleKey = (&'static str, Vec<String>);
 type Module = Handle<sys::CUmodule>;
+
+impl Modules {
+    fn slot(&self, program: &Program) -> Arc<Mutex<Option<Module>>> {
+        let key = (program.name(), program.options.clone());
+        Arc::clone(self.0.lock().entry(key).or_default())
+    }
+}
 
 /// An `extern "C" __global__` function, loaded for good.
 #[derive(Clone, Copy)]
@@ -110,24 +118,37 @@ impl<T> Argument for Buffer<T> {
 impl Stream {
     /// The kernel `name` of `program`. The first use of a program compiles it, which blocks.
     pub fn kernel(&self, program: &Program, name: &str) -> Result<Kernel> {
-        self.enter()?;
-        let gpu = self.gpu();
-        let key = (program.name(), program.options.clone());
-        let slot = Arc::clone(gpu.modules.0.lock().entry(key).or_default());
-        let mut slot = slot.lock();
-        let module = match *slot {
-            Some(module) => module,
-            None => {
-                let code = cache::cubin(gpu.nvrtc(), program, gpu.info().compute_capability)?;
-                // SAFETY: the code is a whole cubin, fresh from the compiler or checksummed.
-                let module = unsafe { result::module::load_data(code.as_ptr().cast()) }?;
-                *slot.insert(Handle(module))
-            }
-        };
+        let module = self.module(program)?;
         let name = CString::new(name).expect("a kernel's name holds no NUL");
         // SAFETY: modules are never unloaded.
         let function = unsafe { result::module::get_function(module.0, name) }?;
         Ok(Kernel(Handle(function)))
+    }
+
+    /// Compiles side by side, or reads from the cache, those of `programs` that are not loaded.
+    pub fn load(&self, programs: &[Program]) -> Result<()> {
+        let is_missing = |program: &&Program| {
+            let slot = self.gpu().modules.slot(program);
+            slot.try_lock().is_none_or(|module| module.is_none())
+        };
+        let missing: Vec<_> = programs.iter().filter(is_missing).collect();
+        missing
+            .par_iter()
+            .try_for_each(|program| self.module(program).map(drop))
+    }
+
+    fn module(&self, program: &Program) -> Result<Module> {
+        self.enter()?;
+        let gpu = self.gpu();
+        let slot = gpu.modules.slot(program);
+        let mut slot = slot.lock();
+        if let Some(module) = *slot {
+            return Ok(module);
+        }
+        let code = cache::cubin(gpu.nvrtc(), program, gpu.info().compute_capability)?;
+        // SAFETY: the code is a whole cubin, fresh from the compiler or checksummed.
+        let module = unsafe { result::module::load_data(code.as_ptr().cast()) }?;
+        Ok(*slot.insert(Handle(module)))
     }
 
     /// Queues a kernel. An empty grid does nothing.

@@ -1,0 +1,184 @@
+//! Several digests into one.
+//!
+//! The sources' knots, each weighted with half the gaps beside it, are cut like any weighted rows.
+//! That only picks the new knots. Their counts are then the sums of the sources' own counts at
+//! those keys, each evaluated directly, so the order of the sources cannot matter.
+
+use std::time::Duration;
+
+use rayon::prelude::*;
+
+use super::cut::{Cut, Cutter};
+use super::domain::write_key;
+use super::knots::{Knot, MIDDLE, spread};
+use super::{Digest, gpu};
+use crate::Result;
+use crate::device::Job;
+use crate::primitives::rows::Layout;
+
+/// Fewer knots than this are merged sooner on one thread than handed out.
+const PARALLEL_KNOTS: usize = 50_000;
+/// From this many knots the GPU is sooner, copies included, by about this much for each.
+const GPU_KNOTS: usize = 400_000;
+const SAVING_PER_KNOT: Duration = Duration::from_nanos(3);
+
+/// The digests of one group, and how their sum is to be cut.
+pub struct Merge {
+    pub(super) sources: Vec<Digest>,
+    pub(super) cut: Cut,
+}
+
+impl Merge {
+    /// The result is `fineness` times finer than the largest source's centroids.
+    pub fn new(mut sources: Vec<Digest>, fineness: u32) -> Self {
+        // Centres are sums of floats, which need a fixed order.
+        sources.sort_unstable();
+        let centroids = sources.iter().map(Digest::centroids).max().unwrap_or(0);
+        let resolution = centroids * fineness;
+        let cut = Cut {
+            centroids,
+            resolution,
+        };
+        Self { sources, cut }
+    }
+
+    pub(super) fn knots(&self) -> usize {
+        self.sources.iter().map(Digest::len).sum()
+    }
+
+    fn is_done(&self) -> bool {
+        self.sources.len() == 1 && self.knots() <= self.cut.resolution as usize + 1
+    }
+
+    pub(super) fn on_cpu(&self, centres: bool) -> Digest {
+        if self.is_done() {
+            return self.sources[0].clone();
+        }
+        let domain = self.sources[0].domain;
+        let layout = Layout::new(domain.words(), 1);
+        let mut points = Vec::with_capacity(self.knots() * layout.words());
+        for source in &self.sources {
+            let mut before = 0;
+            for (index, knot) in source.knots().enumerate() {
+                let after = source.gap(index);
+                write_key(knot.key, domain.words(), &mut points);
+                points.push(before / 2 + (knot.upto - knot.below) + after.div_ceil(2));
+                before = after;
+            }
+        }
+        let chosen = Cutter::new(domain, layout).digest(&mut points, self.cut, false);
+        let uncounted = |knot| Knot {
+            below: 0,
+            upto: 0,
+            centre: 0.0,
+            ..knot
+        };
+        let mut knots: Vec<Knot> = chosen.knots().map(uncounted).collect();
+        for source in &self.sources {
+            add_counts(source, &mut knots);
+            if centres {
+                add_moments(source, &mut knots);
+            }
+        }
+        let mut merged = Digest::empty(domain, self.cut.centroids, knots.len());
+        for (index, &knot) in knots.iter().enumerate() {
+            let gap = knots
+                .get(index + 1)
+                .map_or(0, |next| next.below - knot.upto);
+            let centre = match centres && gap > 0 {
+                true => (knot.centre / gap as f64).clamp(0.0, 1.0),
+                false => MIDDLE,
+            };
+            merged.push(Knot { centre, ..knot });
+        }
+        merged
+    }
+}
+
+/// The result of each merge, and how many of them the GPU did.
+pub(super) fn merge_all(
+    job: &Job,
+    merges: Vec<Merge>,
+    centres: bool,
+) -> Result<(Vec<Digest>, usize)> {
+    let work: Vec<&Merge> = merges.iter().filter(|merge| !merge.is_done()).collect();
+    let knots: usize = work.iter().map(|merge| merge.knots()).sum();
+    let saving =
+        SAVING_PER_KNOT * u32::try_from(knots).unwrap_or(u32::MAX) * u32::from(knots >= GPU_KNOTS);
+    let mut by_gpu = None;
+    if !work.is_empty()
+        && let Some(stream) = job.place(saving)?
+    {
+        by_gpu = gpu::or_cpu(job, gpu::merge(&stream, &work, centres))?;
+    }
+    let on_gpu = by_gpu.as_ref().map_or(0, Vec::len);
+    let on_cpu = |merge: &&Merge| job.check().map(|()| merge.on_cpu(centres));
+    let results = match by_gpu {
+        Some(results) => results,
+        None if knots < PARALLEL_KNOTS => work.iter().map(on_cpu).collect::<Result<_>>()?,
+        None => work.par_iter().map(on_cpu).collect::<Result<_>>()?,
+    };
+    let mut results = results.into_iter();
+    let result = |mut merge: Merge| match merge.is_done() {
+        true => merge.sources.pop(),
+        false => results.next(),
+    };
+    Ok((merges.into_iter().filter_map(result).collect(), on_gpu))
+}
+
+/// Adds the source's rows below and up to each knot.
+fn add_counts(source: &Digest, knots: &mut [Knot]) {
+    let (len, mut passed) = (source.len(), 0);
+    for knot in knots {
+        while passed < len && source.key(passed) <= knot.key {
+            passed += 1;
+        }
+        let upto = source.rows_upto(knot.key, passed);
+        knot.upto += upto;
+        knot.below += match passed > 0 && source.key(passed - 1) == knot.key {
+            true => source.knot(passed - 1).below,
+            false => upto,
+        };
+    }
+}
+
+/// Adds to each knot's `centre` the sum of the fractions at which the source's rows lie in its gap.
+fn add_moments(source: &Digest, knots: &mut [Knot]) {
+    let (domain, len, mut first) = (source.domain, source.len(), 0);
+    for index in 1..knots.len() {
+        let (low, high) = (knots[index - 1].key, knots[index].key);
+        while first + 1 < len && source.key(first + 1) <= low {
+            first += 1;
+        }
+        let mut moment = 0.0;
+        for at in (first..len).take_while(|&at| source.key(at) < high) {
+            let (knot, gap) = (source.knot(at), source.gap(at));
+            let start = if knot.key > low {
+                domain.fraction(low, high, knot.key)
+            } else {
+                0.0
+            };
+            moment += (knot.upto - knot.below) as f64 * start;
+            if gap > 0 {
+                let next = source.key(at + 1);
+                let upto = |key| spread(gap, domain.fraction(knot.key, next, key));
+                let skipped = if knot.key < low { upto(low) } else { 0 };
+                let (taken, end) = match next > high {
+                    true => (upto(high), 1.0),
+                    false => (gap, domain.fraction(low, high, next)),
+                };
+                moment += (taken - skipped) as f64 * (start + knot.centre * (end - start));
+            }
+        }
+        knots[index - 1].centre += moment;
+    }
+}
+
+impl Digest {
+    /// The sum of digests of one domain, on the CPU. None if there are none.
+    pub fn merge(sources: Vec<Self>) -> Result<Option<Self>> {
+        let mut counts = sources.iter().map(Self::count);
+        let count = counts.try_fold(0, super::spec::add_weight)?;
+        Ok((count > 0).then(|| Merge::new(sources, 1).on_cpu(true)))
+    }
+}

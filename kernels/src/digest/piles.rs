@@ -1,0 +1,105 @@
+//! The digests of each group, merged in levels so that their size grows with the logarithm of the rows.
+
+use std::collections::BTreeMap;
+
+use super::merge::{Merge, merge_all};
+use super::{Digest, Spec};
+use crate::Result;
+use crate::device::Job;
+
+/// A level is merged once it has the knots of this many full digests.
+const FAN_IN: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Piles {
+    groups: BTreeMap<u32, Vec<Level>>,
+    /// The groups and levels that have grown since they were last looked at.
+    grown: Vec<(u32, u8)>,
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Level {
+    digests: Vec<Digest>,
+    knots: usize,
+    centroids: u32,
+}
+
+fn bytes_of(digest: &Digest) -> usize {
+    digest.heap_bytes() + 2 * size_of::<Digest>() + size_of::<Level>()
+}
+
+impl Piles {
+    pub(super) fn add(&mut self, group: u32, digest: Digest) {
+        let levels = self.groups.entry(group).or_default();
+        let index = usize::from(digest.level);
+        if levels.len() <= index {
+            levels.reserve_exact(index + 1 - levels.len());
+            levels.resize_with(index + 1, Level::default);
+        }
+        let level = &mut levels[index];
+        level.knots += digest.len();
+        level.centroids = level.centroids.max(digest.centroids);
+        self.bytes += bytes_of(&digest);
+        self.grown.push((group, digest.level));
+        level.digests.push(digest);
+    }
+
+    /// Merges the levels that are full. With `patience`, they hold that many times more.
+    pub(super) fn settle(&mut self, job: &Job, spec: &Spec, patience: usize) -> Result<()> {
+        while !self.grown.is_empty() {
+            let (mut places, mut merges) = (Vec::new(), Vec::new());
+            for (group, index) in std::mem::take(&mut self.grown) {
+                let Some(levels) = self.groups.get_mut(&group) else {
+                    continue;
+                };
+                let level = &mut levels[usize::from(index)];
+                let full = FAN_IN * patience * (level.centroids * spec.fineness(index)) as usize;
+                // Cuts near the ends fall on the same rows, so a full digest has a few knots fewer.
+                if level.digests.len() > 1 && level.knots >= full - full / (2 * FAN_IN) {
+                    let sources = std::mem::take(level).digests;
+                    self.bytes -= sources.iter().map(bytes_of).sum::<usize>();
+                    let above = index.saturating_add(1);
+                    merges.push(Merge::new(sources, spec.fineness(above)));
+                    places.push((group, above));
+                }
+            }
+            let (merged, _) = merge_all(job, merges, spec.wants_centres())?;
+            for ((group, level), digest) in places.into_iter().zip(merged) {
+                self.add(group, Digest { level, ..digest });
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The groups that have digests, in order.
+    pub(super) fn groups(&self) -> impl Iterator<Item = u32> {
+        self.groups.keys().copied()
+    }
+
+    pub(super) fn digests(&self, group: u32) -> impl Iterator<Item = &Digest> {
+        let levels = self.groups.get(&group).into_iter().flatten();
+        levels.flat_map(|level| &level.digests)
+    }
+
+    /// Each group with its digests, in order.
+    pub(super) fn into_groups(self) -> impl Iterator<Item = (u32, Vec<Digest>)> {
+        let flatten =
+            |levels: Vec<Level>| levels.into_iter().flat_map(|level| level.digests).collect();
+        self.groups
+            .into_iter()
+            .map(move |(group, levels)| (group, flatten(levels)))
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        for (group, digests) in other.into_groups() {
+            digests
+                .into_iter()
+                .for_each(|digest| self.add(group, digest));
+        }
+    }
+}
