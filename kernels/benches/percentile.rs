@@ -1,7 +1,7 @@
 //! Times the digest engine alone: `cargo bench -p datafusion-cuda-kernels --bench percentile -- [PART...]`.
 //!
 //! The parts are `gpu` and `cpu` (rows from host memory, as the SQL aggregate feeds them), and
-//! `kernels` (data already on the device). `ROWS` sets the number of rows of the first two.
+//! `kernels` (data already on the device). `ROWS` and `GROUP_COUNTS` shape the first two.
 
 use std::time::Instant;
 use std::{env, thread};
@@ -29,7 +29,8 @@ fn main() -> Result<()> {
         .unwrap_or(320_000_000);
     let latency = LogNormal::new(3.0, 1.5).expect("valid parameters");
     let values: Vec<f64> = generate(rows, 0, |rng| rng.sample(latency));
-    for groups in [1, 64, 10_000, 1_000_000] {
+    let counts = env::var("GROUP_COUNTS").unwrap_or("1 64 10000 1000000".into());
+    for groups in counts.split(' ').filter_map(|count| count.parse::<u32>().ok()) {
         let ids = generate(rows, 1, |rng| rng.random_range(0..groups));
         for placement in [Placement::Gpu, Placement::Cpu] {
             if wants(&placement.to_string()) {

@@ -5,10 +5,12 @@
 
 use std::env;
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::{self, ManuallyDrop};
 use std::path::{Path, PathBuf};
 use std::ptr;
 
 use libloading::Library;
+use parking_lot::Mutex;
 
 use super::Program;
 use super::gpu::unavailable;
@@ -34,12 +36,14 @@ pub struct Nvrtc {
     destroy: unsafe extern "C" fn(*mut Unit) -> c_int,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
-    _libraries: Vec<Library>,
 }
 
 impl Nvrtc {
     /// The first NVRTC whose code a driver for CUDA `driver` loads on a card of this capability.
     pub fn find(driver: u32, (major, minor): (u32, u32)) -> Result<Self> {
+        // A second thread must not find the library by name before its companion is loaded.
+        static SEARCH: Mutex<()> = Mutex::new(());
+        let _alone = SEARCH.lock();
         let mut rejected = Vec::new();
         for path in candidates() {
             let Ok(nvrtc) = Self::load(&path) else {
@@ -116,9 +120,9 @@ impl Nvrtc {
 
     fn load(path: &Path) -> Result<Self, libloading::Error> {
         type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
-        // SAFETY: the signatures are those of nvrtc.h, and the library lives as long as `Self`.
+        // SAFETY: the signatures are those of nvrtc.h, and the library is never unloaded.
         unsafe {
-            let library = Library::new(path)?;
+            let library = ManuallyDrop::new(Library::new(path)?);
             let (mut major, mut minor, mut count) = (0, 0, 0);
             library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")?(
                 &mut major, &mut minor,
@@ -128,6 +132,7 @@ impl Nvrtc {
             library.get::<Query>("nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             // NVRTC opens this by name, which fails off the loader's path unless it is loaded.
             let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+            mem::forget(Library::new(&builtins));
             Ok(Self {
                 path: path.into(),
                 version: (major as u32, minor as u32),
@@ -143,10 +148,6 @@ impl Nvrtc {
                     *library.get("nvrtcGetCUBINSize")?,
                     *library.get("nvrtcGetCUBIN")?,
                 ),
-                _libraries: Library::new(&builtins)
-                    .into_iter()
-                    .chain([library])
-                    .collect(),
             })
         }
     }
