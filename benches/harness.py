@@ -1,0 +1,218 @@
+"""Loads a job's tables, checks its answer on each device, and times it beside the peers."""
+
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+
+from engines import DuckDB, QueryError, Shell, write_partitions
+from workloads import Array
+
+DEVICES = ("gpu", "cpu", "auto")
+ENGINES = (*DEVICES, "stock", "duckdb")
+# A query that takes this long is run once, and one this quick is run five times as often.
+SLOW_SECONDS = 1.0
+QUICK_SECONDS = 0.005
+MB = 1 << 20
+
+T = TypeVar("T")
+
+
+class WrongAnswerError(Exception):
+    pass
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise WrongAnswerError(complaint)
+
+
+@dataclass(frozen=True)
+class Options:
+    shell: Path
+    engines: Sequence[str]
+    seed: int
+    rows: int | None
+    """Replaces each workload's own number of rows."""
+    runs: int
+    slow_peers: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns that are made only if a chosen job names them. Tables of one name are one table."""
+
+    name: str
+    columns: Mapping[str, Callable[[], Array | pa.Array | pa.ChunkedArray]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One query, and one line of the results."""
+
+    name: str
+    tables: Sequence[Table]
+    sql: str
+    check: Callable[[pa.Table, "Bench"], str]
+    """Judges an answer by require(), and returns a few words on its accuracy."""
+    target: str = ""
+    stock: str | None = None
+    duckdb: str | None = None
+    setup: Sequence[str] = ()
+    """Statements to run first, untimed. They run once in each of the two shells."""
+    memory_limit: str = "auto"
+
+
+@dataclass(frozen=True)
+class Report:
+    """A measurement of another shape, which prints for itself."""
+
+    name: str
+    tables: Sequence[Table]
+    run: Callable[["Bench"], None]
+
+
+@dataclass
+class Result:
+    cells: dict[str, str] = field(default_factory=dict)
+    host: list[str] = field(default_factory=list)
+    device: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+class Bench:
+    """Two shells with the same tables. One is timed, as users run it. The other gives the answers
+    that are checked; its allocator returns freed memory at once, so that peaks can be measured."""
+
+    def __init__(self, options: Options, folder: Path) -> None:
+        self.options = options
+        self.folder = folder
+        self.failed = False
+        self._timed = Shell(options.shell, folder, {})
+        self._checked = Shell(options.shell, folder, {"MIMALLOC_PURGE_DELAY": "0"})
+        self._shells = (self._timed, self._checked)
+        self.status = self._in_both(Shell.status)
+        has_gpu = self.status["available"] == "true"
+        self.engines = [engine for engine in options.engines if has_gpu or engine != "gpu"]
+        self.duckdb = DuckDB() if "duckdb" in self.engines else None
+
+    def close(self) -> None:
+        self._in_both(Shell.close)
+
+    def load(self, table: Table, for_duckdb: bool) -> None:
+        data = pa.table({name: make() for name, make in table.columns.items()})
+        self._load(table.name, data, self._shells)
+        if self.duckdb and for_duckdb:
+            self.duckdb.load(table.name, data)
+
+    def drop(self, name: str) -> None:
+        for engine in (*self._shells, self.duckdb):
+            if engine:
+                engine.drop(name)
+
+    def answer(self, engine: str, sql: str, **tables: pa.Table) -> pa.Table:
+        """Runs a query, untimed. With "stock", it is an oracle that checks can use."""
+        if self.duckdb and engine == "duckdb":
+            return self.duckdb.fetch(sql)
+        for name, table in tables.items():
+            self._load(name, table, [self._checked])
+        self._checked.set(settings(engine, "auto"))
+        return self._checked.fetch(sql)
+
+    def run(self, job: Job | Report) -> None:
+        try:
+            if isinstance(job, Report):
+                job.run(self)
+            else:
+                print(self._line(job, self._measure(job)), flush=True)
+        except (QueryError, WrongAnswerError) as error:
+            self.failed = True
+            print(f"{job.name:<22}FAILED: {error}", flush=True)
+
+    def heading(self) -> str:
+        names = {engine: engine for engine in self.engines}
+        return self._format("milliseconds", names, "host MB", "GPU MB", "target; accuracy")
+
+    def _measure(self, job: Job) -> Result:
+        result = Result()
+        for shell in self._shells:
+            shell.set(settings("auto", "auto"))
+            for statement in job.setup:
+                shell.run(statement)
+        for engine in self.engines:
+            try:
+                if engine in DEVICES:
+                    self._check(job, engine, result)
+                result.cells[engine] = self._time(job, engine)
+            except (QueryError, WrongAnswerError) as error:
+                self.failed = True
+                result.cells[engine] = "FAILED" if isinstance(error, QueryError) else "WRONG"
+                result.notes.append(f"{engine}: {error}")
+        return result
+
+    def _check(self, job: Job, device: str, result: Result) -> None:
+        shell = self._checked
+        shell.set(settings(device, job.memory_limit))
+        before = shell.status()
+        resident = shell.restart_host_peak()
+        answer = shell.fetch(job.sql)
+        result.host.append(f"{max(shell.host_peak() - resident, 0) / MB:.0f}")
+        after = shell.status()
+        result.device = max(result.device, int(after["session_memory_peak"]))
+        if device == "gpu" and after["launches"] == before["launches"]:
+            result.notes.append("gpu: NO KERNEL RAN")
+        if after["fallbacks"] != before["fallbacks"]:
+            result.notes.append(f"{device}: FELL BACK")
+        accuracy = job.check(answer, self)
+        if accuracy not in result.notes:
+            result.notes.append(accuracy)
+
+    def _time(self, job: Job, engine: str) -> str:
+        sql = {"stock": job.stock, "duckdb": job.duckdb}.get(engine, job.sql)
+        if sql is None:
+            return "-"
+        run = self._timed.run
+        if self.duckdb and engine == "duckdb":
+            run = self.duckdb.run
+        else:
+            self._timed.set(settings(engine, job.memory_limit))
+        seconds = run(sql)
+        if seconds < SLOW_SECONDS or (engine == "gpu" and seconds < 3 * SLOW_SECONDS):
+            runs = self.options.runs * (5 if seconds < QUICK_SECONDS else 1)
+            seconds = statistics.median(run(sql) for _ in range(runs))
+        return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f}"
+
+    def _line(self, job: Job, result: Result) -> str:
+        notes = "; ".join(filter(None, [job.target, *result.notes]))
+        host, device = "/".join(result.host), f"{result.device / MB:.0f}"
+        return self._format(job.name, result.cells, host, device, notes)
+
+    def _format(self, name: str, cells: Mapping[str, str], host: str, gpu: str, notes: str) -> str:
+        times = "".join(f"{cells[engine]:>9}" for engine in self.engines)
+        return f"{name:<22}{times}{host:>16}{gpu:>8}  {notes}"
+
+    def _load(self, name: str, table: pa.Table, shells: Sequence[Shell]) -> None:
+        # A new path each time, as DataFusion caches what it finds in a folder.
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        write_partitions(table, folder)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda shell: shell.load(name, folder), shells))
+        shutil.rmtree(folder)
+
+    def _in_both(self, action: Callable[[Shell], T]) -> T:
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(action, self._shells))[-1]
+
+
+def settings(engine: str, memory_limit: str) -> dict[str, str]:
+    return {
+        "cuda.device": engine if engine in DEVICES else "cpu",
+        "cuda.rewrite": "true" if engine in DEVICES else "false",
+        "cuda.memory_limit": memory_limit,
+    }
