@@ -30,7 +30,10 @@ fn main() -> Result<()> {
     let latency = LogNormal::new(3.0, 1.5).expect("valid parameters");
     let values: Vec<f64> = generate(rows, 0, |rng| rng.sample(latency));
     let counts = env::var("GROUP_COUNTS").unwrap_or("1 64 10000 1000000".into());
-    for groups in counts.split(' ').filter_map(|count| count.parse::<u32>().ok()) {
+    for groups in counts
+        .split(' ')
+        .filter_map(|count| count.parse::<u32>().ok())
+    {
         let ids = generate(rows, 1, |rng| rng.random_range(0..groups));
         for placement in [Placement::Gpu, Placement::Cpu] {
             if wants(&placement.to_string()) {

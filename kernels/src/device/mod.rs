@@ -15,6 +15,7 @@ mod program;
 mod stats;
 mod stream;
 mod transfer;
+mod write_around;
 
 pub use budget::Budget;
 pub use gpu::{Gpu, GpuInfo};

@@ -11,10 +11,10 @@ use super::gpu::Handle;
 use super::stream::Event;
 use crate::Result;
 
-/// Smaller copies waste the bus on their overhead; larger ones fall out of the CPU's cache.
-pub(super) const SLAB_BYTES: usize = 512 << 10;
+/// Threads take turns in the driver for each copy, so smaller slabs leave the bus waiting.
+pub(super) const SLAB_BYTES: usize = 2 << 20;
 /// Pinning is slow, so the pool grows by this many slabs at a time, and never shrinks.
-const GROWTH: usize = 16;
+const GROWTH: usize = 4;
 const MOST_BYTES: usize = 512_000_000;
 
 #[derive(Default)]

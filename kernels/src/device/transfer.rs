@@ -11,14 +11,17 @@ use rayon::prelude::*;
 
 use super::pinned::{SLAB_BYTES, Slab};
 use super::stats::Counter;
+use super::write_around::fill_around;
 use super::{Buffer, DevicePtr, Stream};
 use crate::Result;
 
 /// The slabs that one thread uses in turn.
-const RING: usize = 3;
+const RING: usize = 2;
 /// A thread is worth waking for this many slabs.
 const SLABS_PER_THREAD: usize = 2;
 const MOST_THREADS: usize = 16;
+/// A copy too small to give every thread whole slabs goes in parts of at least this size.
+const SMALLEST_PART_BYTES: usize = 256 << 10;
 /// The driver takes this much inline with the command, sooner than a slab could be sent.
 const INLINE_BYTES: usize = 32 << 10;
 
@@ -47,14 +50,15 @@ impl Stream {
         fill: impl Fn(usize, &mut [T]) + Sync,
     ) -> Result<()> {
         assert!(range.end <= buffer.len());
-        let step = slab_len::<T>(row);
+        let step = slab_len::<T>(range.len(), row);
         let share = thread_share(range.len(), step);
         let send = |stream: &Stream, first: usize| {
             let mut ring = Ring::default();
             let end = range.len().min(first + share);
             for start in (first..end).step_by(step) {
                 let len = step.min(end - start);
-                fill(start, &mut ring.current(stream)?[..len]);
+                let slab = &mut ring.current(stream)?[..len];
+                fill_around(slab, row, |offset, part| fill(start + offset, part));
                 ring.send::<T>(stream, buffer.at(range.start + start), len)?;
             }
             Ok(())
@@ -83,7 +87,7 @@ impl Stream {
         values: &mut [T],
     ) -> Result<()> {
         assert!(start + values.len() <= buffer.len());
-        let step = slab_len::<T>(1);
+        let step = slab_len::<T>(values.len(), 1);
         let share = thread_share(values.len(), step);
         let fetch = |stream: &Stream, first: usize, values: &mut [T]| {
             let mut pending: VecDeque<(Slab, &mut [T])> = VecDeque::new();
@@ -150,9 +154,10 @@ impl Stream {
     }
 }
 
-/// The values in a slab: whole rows, if one fits.
-fn slab_len<T>(row: usize) -> usize {
-    let most = SLAB_BYTES / size_of::<T>();
+/// How many of `len` values go in each slab: whole rows, if one fits.
+fn slab_len<T>(len: usize, row: usize) -> usize {
+    let even = (len / (MOST_THREADS * SLABS_PER_THREAD)).max(row) * size_of::<T>();
+    let most = even.next_multiple_of(SMALLEST_PART_BYTES).min(SLAB_BYTES) / size_of::<T>();
     if (1..=most).contains(&row) {
         most / row * row
     } else {
@@ -227,7 +232,9 @@ impl<T: Pod> Appender<T> {
             let free = &mut self.ring.current(self.buffer.stream())?[self.staged..];
             let count = free.len().min(len - start);
             let is_full = count == free.len();
-            fill(start, &mut free[..count]);
+            fill_around(&mut free[..count], 1, |offset, part| {
+                fill(start + offset, part)
+            });
             start += count;
             self.staged += count;
             if is_full {

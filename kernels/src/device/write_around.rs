@@ -1,0 +1,62 @@
+//! Writing to a slab around the CPU's caches.
+//!
+//! An ordinary store first reads the line that it overwrites. Only the GPU will read a slab, so
+//! that read wastes a third of the memory traffic, which is what limits uploads from many threads.
+
+use bytemuck::Pod;
+
+/// Values are made in a buffer of this size, which stays in the first-level cache.
+const STAGE_BYTES: usize = 8 << 10;
+
+/// Fills `slab` by calling `fill(start, part)` on parts that are whole multiples of `row`.
+pub(super) fn fill_around<T: Pod>(
+    slab: &mut [T],
+    row: usize,
+    mut fill: impl FnMut(usize, &mut [T]),
+) {
+    let step = STAGE_BYTES / size_of::<T>() / row.max(1) * row.max(1);
+    if step == 0 || slab.len() < step {
+        return fill(0, slab);
+    }
+    let mut stage = [0u128; STAGE_BYTES / 16];
+    let stage = &mut bytemuck::cast_slice_mut::<_, u8>(&mut stage)[..step * size_of::<T>()];
+    let stage: &mut [T] = bytemuck::cast_slice_mut(stage);
+    for (index, part) in slab.chunks_mut(step).enumerate() {
+        let stage = &mut stage[..part.len()];
+        fill(index * step, stage);
+        store(bytemuck::cast_slice(stage), bytemuck::cast_slice_mut(part));
+    }
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the fence. It orders the stores before any later use.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn store(from: &[u8], to: &mut [u8]) {
+    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_stream_si256};
+
+    #[target_feature(enable = "avx")]
+    fn stream(from: &[u8], to: &mut [u8]) {
+        let (head, body, tail) = bytemuck::pod_align_to_mut::<u8, __m256i>(to);
+        let (first, rest) = from.split_at(head.len());
+        let (middle, last) = rest.split_at(size_of_val(body));
+        head.copy_from_slice(first);
+        tail.copy_from_slice(last);
+        for (to, from) in body.iter_mut().zip(middle.chunks_exact(32)) {
+            // SAFETY: both are 32 bytes long, `to` is aligned, and the caller fences.
+            unsafe { _mm256_stream_si256(to, _mm256_loadu_si256(from.as_ptr().cast())) };
+        }
+    }
+    match is_x86_feature_detected!("avx") {
+        // SAFETY: the processor has AVX.
+        true => unsafe { stream(from, to) },
+        false => to.copy_from_slice(from),
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn store(from: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(from);
+}
