@@ -14,6 +14,7 @@
 mod config;
 mod distance;
 mod execution;
+mod percentile;
 mod planner;
 mod reference;
 mod session;

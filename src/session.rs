@@ -10,6 +10,7 @@ use crate::{distance, planner, status};
 /// Each capability adds its functions, rules and planners here.
 fn install(builder: &mut SessionStateBuilder) {
     status::register(builder);
+    crate::percentile::register(builder);
     planner::register(builder);
     distance::register(builder);
 }

@@ -27,6 +27,7 @@ const FEWEST_ROWS_PER_KNOT: usize = 4;
 /// States arrive in no fixed order. A collector of states cuts and merges this many times later,
 /// so that with up to this many partitions only its last step does, which ignores order.
 const PATIENCE: usize = 64;
+const QUICK_BYTES: usize = 1 << 20;
 /// From this many rows in all, the GPU is sooner than the CPU, by about this much a thousand rows.
 const GPU_ROWS: usize = 4_000_000;
 const SAVING_PER_THOUSAND: Duration = Duration::from_nanos(600);
@@ -265,8 +266,16 @@ impl Collector {
         Ok(())
     }
 
-    pub fn is_on_gpu(&self) -> bool {
-        self.stream.is_some() || self.worker.is_some()
+    /// Whether finishing these collectors takes less time than waking a thread to do it.
+    pub fn finish_quickly<'a>(mut all: impl Iterator<Item = &'a Self>) -> bool {
+        let add = |bytes: usize, next: &Self| {
+            let is_on_cpu = next.job.placement() != Placement::Gpu
+                && next.stream.is_none()
+                && next.worker.is_none();
+            is_on_cpu.then(|| bytes + next.size())
+        };
+        all.try_fold(0, add)
+            .is_some_and(|bytes| bytes <= QUICK_BYTES)
     }
 
     /// The number of rows from which a group is cut.

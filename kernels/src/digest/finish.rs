@@ -170,7 +170,7 @@ fn digests(store: Store, reduced: Reduced, groups: usize) -> Result<(States, usi
     let mut all = all.into_iter().peekable();
     for group in 0..groups as u32 {
         let digest = all.next_if(|next| next.0 == group).map(|next| next.1);
-        states.push_digest(digest.as_ref());
+        states.push_digests(digest.as_ref());
     }
     Ok((states, on_gpu))
 }

@@ -113,7 +113,7 @@ impl Frame {
             _ if self.rows.rows() + self.older_rows == 0 => states.push(&[]),
             Output::Digest => {
                 let sources = self.older.digests(0).cloned().chain(self.exact()).collect();
-                states.push_digest(Digest::merge(sources)?.as_ref());
+                states.push_digests(Digest::merge(sources)?.as_ref());
             }
             Output::Percentiles(fractions) if self.older_rows == 0 => {
                 let key_at = |rank| self.rows.key_at(rank);

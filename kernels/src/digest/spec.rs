@@ -31,7 +31,7 @@ impl Spec {
         Layout::new(self.domain.words(), usize::from(self.weighted))
     }
 
-    pub(super) fn fractions(&self) -> &[f64] {
+    pub fn fractions(&self) -> &[f64] {
         match &self.output {
             Output::Percentiles(fractions) => fractions,
             Output::Digest => &[],

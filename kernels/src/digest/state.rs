@@ -55,9 +55,19 @@ impl States {
         self.push(values);
     }
 
-    /// Adds the state of a group that is just this digest.
-    pub fn push_digest(&mut self, digest: Option<&Digest>) {
-        self.push_parts(&[], digest);
+    /// Adds the state of a group that is just these digests.
+    pub fn push_digests<'a>(&mut self, digests: impl IntoIterator<Item = &'a Digest>) {
+        self.push_parts(&[], digests);
+    }
+
+    /// A copy of some of the states.
+    pub fn slice(&self, groups: std::ops::Range<usize>) -> Self {
+        let (start, end) = (self.offsets[groups.start], self.offsets[groups.end]);
+        let offsets = &self.offsets[groups.start..=groups.end];
+        Self {
+            offsets: offsets.iter().map(|offset| offset - start).collect(),
+            words: self.words[start as usize..end as usize].to_vec(),
+        }
     }
 
     pub(super) fn push_parts<'a>(
@@ -80,6 +90,12 @@ impl States {
 }
 
 impl<'a> State<'a> {
+    /// The words of the percentiles, if the group is finished.
+    #[inline]
+    pub fn answer_in(words: &[u64]) -> Option<&[u64]> {
+        words.strip_prefix(&[ANSWER])
+    }
+
     #[inline]
     pub fn parse(domain: Domain, words: &'a [u64]) -> Result<Self> {
         let (rows, mut rest) = match words {

@@ -100,6 +100,22 @@ impl DevicePiece {
     }
 }
 
+/// Writes each key less `start` if that is below `len`, and otherwise `len`. Says whether all are below.
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
+pub fn offsets_within<T: Copy + Into<i64>>(
+    keys: &[T],
+    start: i64,
+    len: u32,
+    ids: &mut [u32],
+) -> bool {
+    let mut largest = 0;
+    for (id, &key) in ids.iter_mut().zip(keys) {
+        *id = (key.into().wrapping_sub(start) as u64).min(len.into()) as u32;
+        largest = largest.max(*id);
+    }
+    largest < len
+}
+
 /// Where each range starts if they are laid end to end, and then where the last ends.
 pub fn offsets_of(sizes: &[usize]) -> Vec<usize> {
     let ends = sizes.iter().scan(0, |end, size| {

@@ -1,0 +1,215 @@
+//! One execution of the operator: what its partitions share, and where they meet.
+
+use std::sync::Arc;
+
+use datafusion::error::{DataFusionError, Result};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::metrics::{Count, MetricBuilder, MetricType};
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
+use datafusion_cuda_kernels::device::Job;
+use datafusion_cuda_kernels::digest::{Collector, States};
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, watch};
+
+use super::PercentileExec;
+use super::keys::Numbering;
+use super::shared_digest::{SharedDigest, shareable};
+use crate::execution::{kernel_error, publish_stats, run_blocking};
+
+pub(super) struct Run {
+    pub partial: Arc<AggregateExec>,
+    pub digests: Arc<[SharedDigest]>,
+    pub partitions: usize,
+    pub job: Job,
+    pub numbering: Arc<Numbering>,
+    pub rows_skipped: Count,
+    expected_rows: usize,
+    starts_on_gpu: OnceCell<bool>,
+    /// The collectors of the partitions that have read all their input.
+    arrived: Mutex<Vec<Option<Vec<Collector>>>>,
+    outcome: watch::Sender<Option<Outcome>>,
+    groups_on_gpu: Count,
+    groups_on_cpu: Count,
+}
+
+#[derive(Clone)]
+enum Outcome {
+    Finished(Arc<[States]>),
+    OutOfMemory,
+    Failed(Arc<DataFusionError>),
+}
+
+/// What a partition gets back from the meeting.
+pub(super) enum Verdict {
+    /// The results of each digest, over all partitions.
+    Finished(Arc<[States]>),
+    /// Its own collectors: another partition ran out of memory, and has given out its rows.
+    Alone(Vec<Collector>),
+}
+
+impl Run {
+    pub fn new(exec: &PercentileExec) -> Result<Self> {
+        let (partial, input) = (&exec.partial, exec.partial.input());
+        let partitions = exec.properties().partitioning.partition_count();
+        let statistics = StatisticsContext::new().compute(input.as_ref(), &StatisticsArgs::new());
+        let expected_rows = statistics
+            .ok()
+            .and_then(|found| found.num_rows.get_value().copied())
+            .unwrap_or(0);
+        let has_others = partial
+            .aggr_expr()
+            .iter()
+            .any(|aggregate| shareable(aggregate).is_none());
+        let keys = partial.group_expr().group_schema(&input.schema())?;
+        let job = exec.digests[0].settings.job();
+        publish_stats(&job, &exec.metrics);
+        let count = |name| {
+            MetricBuilder::new(&exec.metrics)
+                .with_type(MetricType::Summary)
+                .global_counter(name)
+        };
+        Ok(Self {
+            partial: Arc::clone(partial),
+            digests: Arc::clone(&exec.digests),
+            partitions,
+            job,
+            numbering: Arc::new(Numbering::new(keys, partitions, expected_rows, has_others)?),
+            rows_skipped: count("rows_skipped"),
+            expected_rows,
+            starts_on_gpu: OnceCell::new(),
+            arrived: Mutex::new((0..partitions).map(|_| None).collect()),
+            outcome: watch::Sender::new(None),
+            groups_on_gpu: count("groups_on_gpu"),
+            groups_on_cpu: count("groups_on_cpu"),
+        })
+    }
+
+    pub fn is_grouped(&self) -> bool {
+        !self.partial.group_expr().expr().is_empty()
+    }
+
+    pub fn groups(&self) -> usize {
+        if self.is_grouped() {
+            self.numbering.len()
+        } else {
+            1
+        }
+    }
+
+    /// One partition's collectors. The first to ask starts the GPU, if the work belongs there.
+    pub async fn collectors(&self) -> Result<Vec<Collector>> {
+        let (digests, rows) = (Arc::clone(&self.digests), self.expected_rows);
+        let start = move |job: &Job| {
+            let start =
+                |digest: &SharedDigest| Collector::start_on_gpu(job, &digest.call.spec, rows);
+            digests
+                .iter()
+                .try_fold(true, |all, digest| Ok(all && start(digest)?))
+                .map_err(kernel_error)
+        };
+        let on_gpu = Collector::may_start_on_gpu(&self.job, rows)
+            && *self
+                .starts_on_gpu
+                .get_or_try_init(|| run_blocking(&self.job, start))
+                .await?;
+        let peers = self.partitions * self.digests.len();
+        let collector = |digest: &SharedDigest| {
+            let mut collector = Collector::new(
+                digest.call.spec.clone(),
+                self.job.clone(),
+                self.is_grouped(),
+                peers,
+            );
+            if on_gpu {
+                collector.use_gpu().map_err(kernel_error)?;
+            }
+            Ok(collector)
+        };
+        self.digests.iter().map(collector).collect()
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(*self.outcome.borrow(), Some(Outcome::OutOfMemory))
+    }
+
+    /// Tells every partition to give out what it holds.
+    pub fn run_out_of_memory(&self) {
+        self.decide(Outcome::OutOfMemory);
+    }
+
+    /// Wakes the partitions that wait for one which will not come.
+    pub fn fail(&self, error: DataFusionError) -> DataFusionError {
+        let error = Arc::new(error);
+        self.decide(Outcome::Failed(Arc::clone(&error)));
+        DataFusionError::Shared(error)
+    }
+
+    /// Waits for the other partitions. The last to come finishes the digests for all.
+    pub async fn meet(&self, partition: usize, collectors: Vec<Collector>) -> Result<Verdict> {
+        let everyone = {
+            let mut arrived = self.arrived.lock();
+            arrived[partition] = Some(collectors);
+            let is_last = arrived.iter().all(Option::is_some);
+            is_last.then(|| arrived.iter_mut().filter_map(Option::take).collect())
+        };
+        if let Some(everyone) = everyone {
+            self.decide(Outcome::Finished(self.finish(everyone).await?));
+        }
+        let mut outcome = self.outcome.subscribe();
+        let outcome = outcome
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|outcome| outcome.clone());
+        match outcome {
+            Some(Outcome::Finished(results)) => Ok(Verdict::Finished(results)),
+            Some(Outcome::Failed(error)) => Err(DataFusionError::Shared(error)),
+            _ => Ok(Verdict::Alone(
+                self.arrived.lock()[partition].take().unwrap_or_default(),
+            )),
+        }
+    }
+
+    async fn finish(&self, everyone: Vec<Vec<Collector>>) -> Result<Arc<[States]>> {
+        let is_quick = Collector::finish_quickly(everyone.iter().flatten());
+        let (groups, on_gpu, on_cpu) = (
+            self.groups(),
+            self.groups_on_gpu.clone(),
+            self.groups_on_cpu.clone(),
+        );
+        let finish = move |_: &Job| {
+            let mut everyone: Vec<_> = everyone.into_iter().map(Vec::into_iter).collect();
+            let mut results = Vec::new();
+            while let Some(first) = everyone[0].next() {
+                let others = everyone[1..]
+                    .iter_mut()
+                    .filter_map(Iterator::next)
+                    .collect();
+                let finished = first.finish(others, groups).map_err(kernel_error)?;
+                on_gpu.add(finished.groups_on_gpu);
+                on_cpu.add(finished.groups_on_cpu);
+                results.push(finished.states);
+            }
+            Ok(results.into())
+        };
+        if is_quick {
+            finish(&self.job)
+        } else {
+            run_blocking(&self.job, finish).await
+        }
+    }
+
+    /// The first outcome stands.
+    fn decide(&self, outcome: Outcome) {
+        self.outcome
+            .send_if_modified(|current| current.is_none() && current.replace(outcome).is_none());
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        // Stops rounds that are still being cut for a query that was dropped.
+        self.job.cancel();
+    }
+}
