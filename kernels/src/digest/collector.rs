@@ -71,7 +71,7 @@ impl Collector {
     /// One of `peers` collectors of a job. Unless `is_grouped`, all rows are in group 0.
     pub fn new(spec: Spec, job: Job, is_grouped: bool, peers: usize) -> Self {
         Self {
-            intake: Intake::new(spec.layout().words()),
+            intake: Intake::new(spec.layout()),
             store: Some(Store::new(spec.clone(), job.clone())),
             may_use_gpu: job.placement() != Placement::Cpu,
             spec,
@@ -291,7 +291,7 @@ impl Collector {
 
     /// The store, with all the rows so far in it.
     pub(super) fn drain(&mut self) -> Result<Store> {
-        let pieces = self.intake.take()?;
+        let pieces = self.intake.take(self.groups)?;
         let mut store = self.take_store()?;
         store.pieces.absorb(pieces);
         self.in_round = 0;
@@ -342,7 +342,7 @@ impl Collector {
             let fill = |offset, to: &mut [u64]| fill(start + offset, to);
             let taken = match self.stream {
                 Some(_) => self.intake.push_to_device(wanted, ids, &fill)?,
-                None => self.intake.push_to_host(wanted, ids, &fill),
+                None => self.intake.push_to_host(wanted, ids, self.groups, &fill),
             };
             start += taken;
             self.in_round += taken;

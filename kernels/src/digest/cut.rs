@@ -10,7 +10,7 @@ use super::domain::{Key, float_fraction, read_key};
 use super::knots::{Knot, MIDDLE, partition_point};
 use super::query::{Position, write_percentiles};
 use super::{Digest, Domain};
-use crate::primitives::partial_sort::{select, sort_around};
+use crate::primitives::partial_sort::{concatenate, select, sort_around};
 use crate::primitives::rows::Layout;
 
 /// Adding and subtracting this rounds a fraction to 30 bits. Sums of such fractions are exact, so
@@ -47,7 +47,7 @@ pub(super) fn scale(resolution: u32) -> Arc<[f64]> {
 fn cut_rank(fraction: f64, count: u64) -> u64 {
     match fraction {
         1.0 => count - 1,
-        _ => ((fraction * count as f64) as u64).min(count - 1),
+        _ => ((fraction * count as i64 as f64) as i64 as u64).min(count - 1),
     }
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Cutter {
     domain: Domain,
     layout: Layout,
     positions: Vec<usize>,
-    spare: Vec<u64>,
+    rows: Vec<u64>,
 }
 
 impl Cutter {
@@ -65,12 +65,13 @@ impl Cutter {
             domain,
             layout,
             positions: Vec::new(),
-            spare: Vec::new(),
+            rows: Vec::new(),
         }
     }
 
-    /// Appends the exact percentiles of `rows`, which it uses as working space.
-    pub(super) fn answer(&mut self, rows: &mut [u64], fractions: &[f64], values: &mut Vec<u64>) {
+    /// Appends the exact percentiles of the rows in `parts`.
+    pub(super) fn answer(&mut self, parts: &[&[u64]], fractions: &[f64], values: &mut Vec<u64>) {
+        let rows = room_for(parts, &mut self.rows);
         let sorted = if self.layout == Layout::KEY {
             let at = fractions
                 .iter()
@@ -79,55 +80,72 @@ impl Cutter {
             self.positions
                 .extend(at.flat_map(|at| [at.low as usize, at.high as usize]));
             self.positions.sort_unstable();
-            select(rows, &self.positions, &mut self.spare);
+            select(parts, &self.positions, rows);
             Sorted::new(self.layout, rows)
         } else {
-            Sorted::sort(self.layout, rows)
+            Sorted::sort(self.layout, parts, rows)
         };
         let key_at = |rank| sorted.key(sorted.index_at(rank));
         write_percentiles(self.domain, fractions, sorted.count(), key_at, values);
     }
 
-    /// The digest of `rows`, which it uses as working space.
-    pub(super) fn digest(&mut self, rows: &mut [u64], cut: Cut, centres: bool) -> Digest {
-        let keep = cut.centroids as usize;
-        let (sorted, runs) = if self.layout == Layout::KEY && starts_with_more_than(rows, keep) {
-            let rank = |&fraction: &f64| cut_rank(fraction, rows.len() as u64) as usize;
+    /// The digest of the rows in `parts`.
+    pub(super) fn digest(&mut self, parts: &[&[u64]], cut: Cut, centres: bool) -> Digest {
+        let (domain, keep) = (self.domain, cut.centroids as usize);
+        let rows = room_for(parts, &mut self.rows);
+        if self.layout == Layout::KEY && starts_with_more_than(parts, keep, rows) {
+            let scale = scale(cut.resolution);
             self.positions.clear();
-            self.positions
-                .extend(scale(cut.resolution).iter().map(rank));
-            sort_around(rows, &self.positions, &mut self.spare);
-            (Sorted::new(self.layout, rows), None)
-        } else {
-            let sorted = Sorted::sort(self.layout, rows);
-            (sorted, sorted.all_runs(keep))
-        };
-        let runs = runs.unwrap_or_else(|| sorted.runs_at(&scale(cut.resolution)));
-        let mut digest = Digest::empty(self.domain, cut.centroids, runs.len());
-        for (index, &(start, end)) in runs.iter().enumerate() {
-            let next = runs.get(index + 1).map_or(end, |run| run.0);
-            digest.push(Knot {
-                key: sorted.key(start),
-                below: sorted.rows_before(start),
-                upto: sorted.rows_before(end),
-                centre: match centres && end < next {
-                    true => sorted.centre(self.domain, end, next),
-                    false => MIDDLE,
-                },
-            });
+            self.positions.extend(
+                scale
+                    .iter()
+                    .map(|&at| cut_rank(at, rows.len() as u64) as usize),
+            );
+            sort_around(parts, &self.positions, rows);
+            // With the layout as a constant, keys are compared as single words.
+            let sorted = Sorted::new(Layout::KEY, rows);
+            return sorted.digest(domain, cut, &sorted.runs_at(&scale), centres);
         }
-        digest
+        let sorted = Sorted::sort(self.layout, parts, rows);
+        let runs = sorted
+            .all_runs(keep)
+            .unwrap_or_else(|| sorted.runs_at(&scale(cut.resolution)));
+        sorted.digest(domain, cut, &runs, centres)
     }
 }
 
-/// Whether the first few keys already show more than `most` distinct values.
-fn starts_with_more_than(keys: &mut [u64], most: usize) -> bool {
-    let len = most + most / 4;
-    if keys.len() < 4 * len {
+/// As many words of `buffer` as the parts have.
+fn room_for<'a>(parts: &[&[u64]], buffer: &'a mut Vec<u64>) -> &'a mut [u64] {
+    let len = parts.iter().map(|part| part.len()).sum();
+    buffer.resize(buffer.len().max(len), 0);
+    &mut buffer[..len]
+}
+
+/// Whether the first few keys already show more than `most` distinct values. `spare` is as long as the keys.
+fn starts_with_more_than(parts: &[&[u64]], most: usize, spare: &mut [u64]) -> bool {
+    if spare.len() < 4 * most {
         return false;
     }
-    keys[..len].sort_unstable();
-    keys[..len].chunk_by(|a, b| a == b).count() > most
+    // Keys that land on different bits are different, and few of those that differ share a bit.
+    let bits = (32 * most)
+        .next_power_of_two()
+        .min(64 * spare.len())
+        .ilog2();
+    let seen = &mut spare[..1 << (bits - 6)];
+    seen.fill(0);
+    let mut is_new = |key: &&u64| {
+        let bit = (*key ^ *key >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits);
+        let word = &mut seen[bit as usize / 64];
+        std::mem::replace(word, *word | 1 << (bit % 64)) >> (bit % 64) & 1 == 0
+    };
+    parts
+        .iter()
+        .copied()
+        .flatten()
+        .take(4 * most)
+        .filter(&mut is_new)
+        .nth(most)
+        .is_some()
 }
 
 /// Rows that are sorted, at least around the places that are read. Weights are running sums.
@@ -139,12 +157,14 @@ struct Sorted<'a> {
 }
 
 impl<'a> Sorted<'a> {
+    #[inline(always)]
     fn new(layout: Layout, words: &'a [u64]) -> Self {
         let len = words.len() / layout.words();
         Self { layout, words, len }
     }
 
-    fn sort(layout: Layout, words: &'a mut [u64]) -> Self {
+    fn sort(layout: Layout, parts: &[&[u64]], words: &'a mut [u64]) -> Self {
+        concatenate(parts, words);
         layout.sort(words);
         if layout.payload_words > 0 {
             let mut sum = 0;
@@ -156,12 +176,12 @@ impl<'a> Sorted<'a> {
         Self::new(layout, words)
     }
 
-    #[inline]
+    #[inline(always)]
     fn key(self, index: usize) -> Key {
         read_key(&self.words[index * self.layout.words()..][..self.layout.key_words])
     }
 
-    #[inline]
+    #[inline(always)]
     fn rows_before(self, index: usize) -> u64 {
         match self.layout.payload_words > 0 && index > 0 {
             true => self.words[index * self.layout.words() - 1],
@@ -173,7 +193,7 @@ impl<'a> Sorted<'a> {
         self.rows_before(self.len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn index_at(self, rank: u64) -> usize {
         match self.layout.payload_words {
             0 => rank as usize,
@@ -182,7 +202,7 @@ impl<'a> Sorted<'a> {
     }
 
     /// The rows equal to the one at `index`. Most runs are one row, which the neighbours show.
-    #[inline]
+    #[inline(always)]
     fn run(self, index: usize) -> (usize, usize) {
         let key = self.key(index);
         let start = match index > 0 && self.key(index - 1) == key {
@@ -204,18 +224,45 @@ impl<'a> Sorted<'a> {
     }
 
     /// The runs that hold a cut.
+    #[inline(always)]
     fn runs_at(self, scale: &[f64]) -> Vec<(usize, usize)> {
         let mut runs = Vec::with_capacity(scale.len().min(self.len));
-        let (count, mut covered) = (self.count(), 0);
+        let (count, mut next) = (self.count(), 0);
         for &fraction in scale {
             let rank = cut_rank(fraction, count);
-            if rank >= covered {
-                let run = self.run(self.index_at(rank));
-                covered = self.rows_before(run.1);
+            if rank >= self.rows_before(next) {
+                let index = match self.layout.payload_words {
+                    0 => rank as usize,
+                    _ => (next..self.len)
+                        .find(|index| self.rows_before(index + 1) > rank)
+                        .unwrap_or(next),
+                };
+                let run = self.run(index);
                 runs.push(run);
+                next = run.1;
             }
         }
         runs
+    }
+
+    /// A knot for each run.
+    #[inline(always)]
+    fn digest(self, domain: Domain, cut: Cut, runs: &[(usize, usize)], centres: bool) -> Digest {
+        let mut digest = Digest::empty(domain, cut.centroids, runs.len());
+        for (index, &(start, end)) in runs.iter().enumerate() {
+            let next = runs.get(index + 1).map_or(end, |run| run.0);
+            digest.push(Knot {
+                key: self.key(start),
+                below: self.rows_before(start),
+                upto: self.rows_before(end),
+                centre: if centres && end < next {
+                    self.centre(domain, end, next)
+                } else {
+                    MIDDLE
+                },
+            });
+        }
+        digest
     }
 
     /// The mean of the rows `start..end`, as a fraction of the way between their neighbours.

@@ -95,7 +95,7 @@ impl Domain {
         match self {
             Self::Float => float_fraction(low.as_u64(), high.as_u64(), x.as_u64()),
             Self::Integer64 => (x - low).as_u64() as f64 / (high - low).as_u64() as f64,
-            _ => (x - low).as_f64() / (high - low).as_f64(),
+            _ => wide_ratio(x - low, high - low),
         }
     }
 
@@ -113,6 +113,12 @@ impl Domain {
     }
 }
 
+/// Kept out of line, or its slow conversions would be made ahead of the test for them.
+#[inline(never)]
+fn wide_ratio(part: Key, whole: Key) -> f64 {
+    part.as_f64() / whole.as_f64()
+}
+
 /// Interpolates without overflow. With an infinity or NaN at an end, it gives the ends' sum.
 pub(super) fn lerp(low: f64, high: f64, t: f64) -> f64 {
     if !(low.is_finite() && high.is_finite()) {
@@ -124,7 +130,7 @@ pub(super) fn lerp(low: f64, high: f64, t: f64) -> f64 {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn read_key(words: &[u64]) -> Key {
     let pair = |at: usize| u128::from(words[at + 1]) << 64 | u128::from(words[at]);
     match words.len() {
@@ -137,7 +143,9 @@ pub(super) fn read_key(words: &[u64]) -> Key {
 #[inline]
 pub(super) fn write_key(key: Key, words: usize, to: &mut Vec<u64>) {
     to.push(key.as_u64());
-    to.extend((1..words as u32).map(|word| (key >> (64 * word)).as_u64()));
+    for word in 1..words as u32 {
+        to.push((key >> (64 * word)).as_u64());
+    }
 }
 
 #[inline(always)]

@@ -29,7 +29,7 @@ impl Collector {
         self.grow(groups)?;
         let mut store = self.drain()?;
         store.cut_heavy(self.groups, self.heavy(), 0)?;
-        store.pieces.move_to_host()?;
+        store.pieces.move_to_host(&store.spec, self.groups)?;
         let stride = store.spec.layout().words();
         let words = store.pieces.rows(&store.spec) * stride + store.piles.bytes() / 8;
         let mut states =
@@ -39,13 +39,13 @@ impl Collector {
             store.spec.answer_words(),
             [(&self.answered, &self.answers)],
         )?;
-        let runs = store.pieces.host.iter().flat_map(|piece| {
-            let mut rest = &piece.rows[..];
-            piece.ids.chunk_by(|a, b| a == b).map(move |ids| {
-                let rows;
-                (rows, rest) = rest.split_at(ids.len() * stride);
-                (ids[0], rows)
-            })
+        // What was kept is one piece, in order of group.
+        let kept = store.pieces.host.first();
+        let (mut rest, ids) = kept.map_or((&[][..], vec![]), |piece| (piece.words(), piece.ids()));
+        let runs = ids.chunk_by(|a, b| a == b).map(|ids| {
+            let rows;
+            (rows, rest) = rest.split_at(ids.len() * stride);
+            (ids[0], rows)
         });
         let mut runs = runs.peekable();
         for group in 0..self.groups as u32 {

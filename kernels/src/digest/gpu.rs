@@ -13,6 +13,7 @@ pub use super::merge::Merge;
 use super::store::{Plan, Reduced, Task};
 use super::{Digest, Domain, Spec};
 use crate::device::{Argument, Buffer, Job, Launch, Program, Source, Stream};
+use crate::primitives::buckets::offsets_of;
 use crate::primitives::group::{self, Counted, DevicePiece};
 use crate::primitives::rows::{Layout, ROWS_HEADER};
 use crate::primitives::sort::{self, Segments, sort_segments};
@@ -366,13 +367,13 @@ impl<'a> Sources<'a> {
     pub fn upload(stream: &'a Stream, merges: &[&Merge]) -> Result<Self> {
         let digests: Vec<&Digest> = merges.iter().flat_map(|merge| &merge.sources).collect();
         let (domain, stride) = (digests[0].domain, knot_words(digests[0].domain));
-        let starts = group::offsets_of(
+        let starts = offsets_of(
             &digests
                 .iter()
                 .map(|digest| digest.len())
                 .collect::<Vec<_>>(),
         );
-        let firsts = group::offsets_of(
+        let firsts = offsets_of(
             &merges
                 .iter()
                 .map(|merge| merge.sources.len())

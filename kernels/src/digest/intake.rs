@@ -3,19 +3,24 @@
 use super::store::Pieces;
 use crate::Result;
 use crate::device::{Appender, Stream};
-use crate::primitives::group::{DevicePiece, HostPiece};
+use crate::primitives::buckets::{LooseRows, MOST_BUCKETS};
+use crate::primitives::group::DevicePiece;
+use crate::primitives::rows::Layout;
 
-/// Small enough to be reordered inside the second-level cache.
-const HOST_PIECE_ROWS: usize = 1 << 17;
+/// A piece on the host is small enough to be reordered inside the second-level cache, but has
+/// this many rows for each bucket, so that gathering one reads long runs.
+const SMALLEST_HOST_PIECE: usize = 1 << 15;
+const ROWS_PER_BUCKET: usize = 256;
 
 /// Writes rows, from the one with the given index on.
 pub(super) type Fill<'a> = &'a dyn Fn(usize, &mut [u64]);
 
 pub(super) struct Intake {
-    row_words: usize,
+    layout: Layout,
     closed: Pieces,
     closed_bytes: usize,
-    host: HostPiece,
+    host: LooseRows,
+    has_filled: bool,
     device: Option<Filling>,
     spare: Vec<u64>,
 }
@@ -38,31 +43,38 @@ fn id_bytes(groups: Option<usize>) -> usize {
 }
 
 impl Intake {
-    pub(super) fn new(row_words: usize) -> Self {
+    pub(super) fn new(layout: Layout) -> Self {
         Self {
-            row_words,
+            layout,
             closed: Pieces::default(),
             closed_bytes: 0,
-            host: HostPiece::default(),
+            host: LooseRows::default(),
+            has_filled: false,
             device: None,
             spare: Vec::new(),
         }
     }
 
     /// Takes as many of `len` rows as the current piece holds, and says how many.
-    pub(super) fn push_to_host(&mut self, len: usize, ids: &[u32], fill: Fill) -> usize {
-        let start = self.host.rows.len();
-        let len = len.min(HOST_PIECE_ROWS - start / self.row_words);
-        let end = start + len * self.row_words;
+    pub(super) fn push_to_host(
+        &mut self,
+        len: usize,
+        ids: &[u32],
+        groups: usize,
+        fill: Fill,
+    ) -> usize {
+        let (words, start) = (self.layout.words(), self.host.rows.len());
+        let full = SMALLEST_HOST_PIECE.max(ROWS_PER_BUCKET * groups.min(MOST_BUCKETS));
+        let len = len.min(full - start / words);
+        let end = start + len * words;
         if end > self.host.rows.capacity() {
             // Once a piece has filled up, the next will too.
-            let wanted = if self.closed_bytes > 0 {
-                usize::MAX
+            let rows = if self.has_filled {
+                full
             } else {
-                end.max(2 * start)
+                (end.max(2 * start) / words).min(full)
             };
-            let rows = (wanted / self.row_words).min(HOST_PIECE_ROWS);
-            self.host.rows.reserve_exact(rows * self.row_words - start);
+            self.host.rows.reserve_exact(rows * words - start);
             self.host.ids.reserve_exact(if ids.is_empty() {
                 0
             } else {
@@ -72,8 +84,9 @@ impl Intake {
         self.host.rows.resize(end, 0);
         fill(0, &mut self.host.rows[start..]);
         self.host.ids.extend_from_slice(&ids[..len.min(ids.len())]);
-        if end == HOST_PIECE_ROWS * self.row_words {
-            self.close_host();
+        if end == full * words {
+            self.has_filled = true;
+            self.close_host(groups);
         }
         len
     }
@@ -91,7 +104,7 @@ impl Intake {
             self.close_device()?;
             self.device = Some(Filling {
                 len: 0,
-                rows: Appender::new(stream.alloc(rows * self.row_words)?),
+                rows: Appender::new(stream.alloc(rows * self.layout.words())?),
                 ids: Appender::new(stream.alloc(rows * id_bytes)?),
                 id_bytes,
             });
@@ -104,7 +117,7 @@ impl Intake {
         let Some(piece) = &mut self.device else {
             return Ok(0);
         };
-        let (words, id_bytes) = (self.row_words, piece.id_bytes);
+        let (words, id_bytes) = (self.layout.words(), piece.id_bytes);
         let len = len.min(piece.rows.room() / words);
         if words.is_power_of_two() {
             piece
@@ -125,8 +138,8 @@ impl Intake {
     }
 
     /// All the rows since the last call.
-    pub(super) fn take(&mut self) -> Result<Pieces> {
-        self.close_host();
+    pub(super) fn take(&mut self, groups: usize) -> Result<Pieces> {
+        self.close_host(groups);
         self.close_device()?;
         self.closed_bytes = 0;
         Ok(std::mem::take(&mut self.closed))
@@ -136,10 +149,11 @@ impl Intake {
         self.closed_bytes + self.host.heap_bytes()
     }
 
-    fn close_host(&mut self) {
+    fn close_host(&mut self, groups: usize) {
         if !self.host.rows.is_empty() {
-            self.closed_bytes += self.host.heap_bytes();
-            self.closed.host.push(std::mem::take(&mut self.host));
+            let piece = self.host.drain_into_piece(self.layout, groups);
+            self.closed_bytes += piece.heap_bytes();
+            self.closed.host.push(piece);
         }
     }
 

@@ -160,7 +160,7 @@ impl Digest {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, knot: Knot) {
         write_key(knot.key, self.domain.words(), &mut self.words);
         self.words
@@ -188,7 +188,8 @@ impl Digest {
 /// How many of a gap's evenly spread rows lie in its first `fraction`.
 #[inline]
 pub(super) fn spread(gap: u64, fraction: f64) -> u64 {
-    ((fraction * (gap + 1) as f64) as u64).min(gap)
+    // Counts fit 63 bits, and signed conversions are single instructions.
+    ((fraction * (gap + 1) as i64 as f64) as i64 as u64).min(gap)
 }
 
 /// The first index in `range` at which `before` is false. It must be true, then false.

@@ -66,7 +66,8 @@ impl Merge {
                 before = after;
             }
         }
-        let chosen = Cutter::new(domain, layout).digest(&mut points, self.cut, false);
+        layout.merge_runs(&mut points);
+        let chosen = Cutter::new(domain, layout).digest(&[&points], self.cut, false);
         let uncounted = |knot| Knot {
             below: 0,
             upto: 0,
@@ -127,18 +128,31 @@ pub(super) fn merge_all(
 }
 
 /// Adds the source's rows below and up to each knot.
-fn add_counts(source: &Digest, knots: &mut [Knot]) {
-    let (len, mut passed) = (source.len(), 0);
-    for knot in knots {
-        while passed < len && source.key(passed) <= knot.key {
-            passed += 1;
+fn add_counts(source: &Digest, mut knots: &mut [Knot]) {
+    let mut previous: Option<Knot> = None;
+    for next in source.knots() {
+        while let [knot, ..] = knots
+            && knot.key <= next.key
+        {
+            let (below, upto) = match previous {
+                _ if knot.key == next.key => (next.below, next.upto),
+                Some(last) if last.upto < next.below => {
+                    let fraction = source.domain.fraction(last.key, next.key, knot.key);
+                    let rows = last.upto + spread(next.below - last.upto, fraction);
+                    (rows, rows)
+                }
+                _ => (next.below, next.below),
+            };
+            knot.below += below;
+            knot.upto += upto;
+            knots = &mut knots[1..];
         }
-        let upto = source.rows_upto(knot.key, passed);
-        knot.upto += upto;
-        knot.below += match passed > 0 && source.key(passed - 1) == knot.key {
-            true => source.knot(passed - 1).below,
-            false => upto,
-        };
+        previous = Some(next);
+    }
+    let count = source.count();
+    for knot in knots {
+        knot.below += count;
+        knot.upto += count;
     }
 }
 

@@ -5,7 +5,8 @@ use super::piles::Piles;
 use super::{Digest, Spec, cpu, gpu};
 use crate::Result;
 use crate::device::{Job, Stream};
-use crate::primitives::group::{Counted, DevicePiece, HostPiece};
+use crate::primitives::buckets::{self, HostPiece};
+use crate::primitives::group::{Counted, DevicePiece};
 
 /// What becomes of one group's rows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +61,7 @@ impl Pieces {
     }
 
     pub(super) fn rows(&self, spec: &Spec) -> usize {
-        let words: usize = self.host.iter().map(|piece| piece.rows.len()).sum();
+        let words: usize = self.host.iter().map(|piece| piece.words().len()).sum();
         words / spec.layout().words() + self.device.iter().map(|piece| piece.len).sum::<usize>()
     }
 
@@ -68,9 +69,10 @@ impl Pieces {
         self.host.iter().map(HostPiece::heap_bytes).sum()
     }
 
-    pub(super) fn move_to_host(&mut self) -> Result<()> {
+    pub(super) fn move_to_host(&mut self, spec: &Spec, groups: usize) -> Result<()> {
         for piece in self.device.drain(..) {
-            self.host.push(piece.download()?);
+            self.host
+                .push(piece.download()?.drain_into_piece(spec.layout(), groups));
         }
         Ok(())
     }
@@ -80,7 +82,8 @@ impl Pieces {
             .iter_mut()
             .try_for_each(|piece| piece.move_to(stream))?;
         while let Some(piece) = self.host.last() {
-            self.device.push(piece.upload(stream, spec.layout())?);
+            self.device
+                .push(DevicePiece::upload(stream, spec.layout(), piece)?);
             self.host.pop();
         }
         Ok(())
@@ -165,15 +168,18 @@ impl Store {
                 None => self.leave_gpu(),
             }
         }
-        self.pieces.move_to_host()?;
-        let counts = || cpu::count(&self.spec, &self.pieces.host, plan.groups);
+        self.pieces.move_to_host(&self.spec, plan.groups)?;
+        let counts = || buckets::count(&self.pieces.host, &(0..plan.groups));
         if plan.worth > 0 && !plan.is_worthwhile(counts().into_iter()) {
             return Ok(Reduced::default());
         }
-        let pieces = std::mem::take(&mut self.pieces.host);
-        let (reduced, mut kept) = cpu::reduce(&self.job, &self.spec, pieces, plan)?;
-        kept.retain(|piece| !piece.rows.is_empty());
-        self.pieces.host = kept;
+        let (reduced, mut kept) = cpu::reduce(&self.job, &self.spec, &self.pieces.host, plan)?;
+        self.pieces.host.clear();
+        if !kept.rows.is_empty() {
+            self.pieces
+                .host
+                .push(kept.drain_into_piece(self.spec.layout(), plan.groups));
+        }
         Ok(reduced)
     }
 

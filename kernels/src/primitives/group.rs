@@ -1,8 +1,9 @@
-//! Bringing the rows of each group together, on either device.
+//! Bringing the rows of each group together on the GPU.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::rows::{Layout, ROWS_HEADER, with_row_words};
+use super::buckets::{HostPiece, LooseRows};
+use super::rows::{Layout, ROWS_HEADER};
 use crate::device::{Buffer, DevicePtr, Launch, Program, Source, Stream};
 use crate::{Error, Result};
 
@@ -21,16 +22,6 @@ const LOCAL_CURSORS: usize = 2 << 10;
 const TILES_PER_COUNT: usize = 16;
 const MOST_GRID_ROWS: usize = 65_535;
 
-/// Rows in host memory, and the group of each. With no ids, all are in group 0.
-#[derive(Default, Clone)]
-pub struct HostPiece {
-    pub rows: Vec<u64>,
-    pub ids: Vec<u32>,
-}
-
-/// The rows and ids of part of a [`HostPiece`].
-pub type HostSlice<'a> = (&'a [u64], &'a [u32]);
-
 /// Rows on the device, and the group of each in `id_bytes` bytes. With none, all are in group 0.
 pub struct DevicePiece {
     pub len: usize,
@@ -39,56 +30,24 @@ pub struct DevicePiece {
     pub id_bytes: usize,
 }
 
-impl HostPiece {
-    pub fn as_slice(&self) -> HostSlice<'_> {
-        (&self.rows, &self.ids)
-    }
-
-    pub fn heap_bytes(&self) -> usize {
-        self.rows.capacity() * 8 + self.ids.capacity() * 4
-    }
-
-    pub fn upload(&self, stream: &Stream, layout: Layout) -> Result<DevicePiece> {
-        Ok(DevicePiece {
-            len: self.rows.len() / layout.words(),
-            rows: stream.upload(&self.rows)?,
-            ids: stream.upload(bytemuck::cast_slice(&self.ids))?,
-            id_bytes: if self.ids.is_empty() { 0 } else { 4 },
+impl DevicePiece {
+    pub fn upload(stream: &Stream, layout: Layout, piece: &HostPiece) -> Result<Self> {
+        Ok(Self {
+            len: piece.words().len() / layout.words(),
+            rows: stream.upload(piece.words())?,
+            ids: stream.upload(bytemuck::cast_slice(&piece.ids()))?,
+            id_bytes: 4,
         })
     }
 
-    /// Reorders the rows into `count` buckets by `id >> shift`, and gives the buckets' offsets.
-    pub fn into_buckets(self, layout: Layout, shift: u32, count: usize) -> (Self, Vec<usize>) {
-        let bucket = |id: u32| (id >> shift) as usize;
-        let mut sizes = vec![0; count];
-        self.ids.iter().for_each(|&id| sizes[bucket(id)] += 1);
-        let offsets = offsets_of(&sizes);
-        let mut cursors = offsets.clone();
-        let mut sorted = Self {
-            rows: vec![0; self.rows.len()],
-            ids: vec![0; self.ids.len()],
-        };
-        with_row_words!(layout, W => {
-            let to = sorted.rows.as_chunks_mut::<W>().0;
-            for (row, &id) in self.rows.as_chunks().0.iter().zip(&self.ids) {
-                let cursor = &mut cursors[bucket(id)];
-                (to[*cursor], sorted.ids[*cursor]) = (*row, id);
-                *cursor += 1;
-            }
-        });
-        (sorted, offsets)
-    }
-}
-
-impl DevicePiece {
-    pub fn download(&self) -> Result<HostPiece> {
+    pub fn download(&self) -> Result<LooseRows> {
         let stream = self.rows.stream();
         let bytes = self.ids.stream().download(&self.ids)?;
         let widen = |id: &[u8]| {
             id.iter()
                 .rfold(0, |wide, &byte| wide << 8 | u32::from(byte))
         };
-        Ok(HostPiece {
+        Ok(LooseRows {
             rows: stream.download(&self.rows)?,
             ids: bytes.chunks(self.id_bytes.max(1)).map(widen).collect(),
         })
@@ -98,72 +57,6 @@ impl DevicePiece {
         self.rows.move_to(stream)?;
         self.ids.move_to(stream)
     }
-}
-
-/// Writes each key less `start` if that is below `len`, and otherwise `len`. Says whether all are below.
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
-pub fn offsets_within<T: Copy + Into<i64>>(
-    keys: &[T],
-    start: i64,
-    len: u32,
-    ids: &mut [u32],
-) -> bool {
-    let mut largest = 0;
-    for (id, &key) in ids.iter_mut().zip(keys) {
-        *id = (key.into().wrapping_sub(start) as u64).min(len.into()) as u32;
-        largest = largest.max(*id);
-    }
-    largest < len
-}
-
-/// Where each range starts if they are laid end to end, and then where the last ends.
-pub fn offsets_of(sizes: &[usize]) -> Vec<usize> {
-    let ends = sizes.iter().scan(0, |end, size| {
-        *end += size;
-        Some(*end)
-    });
-    [0].into_iter().chain(ends).collect()
-}
-
-/// The rows of each of `count` groups, numbered from `first`.
-pub fn count_on_cpu(layout: Layout, slices: &[HostSlice], first: u32, count: usize) -> Vec<usize> {
-    let mut sizes = vec![0; count];
-    for (rows, ids) in slices {
-        match count {
-            1 => sizes[0] += rows.len() / layout.words(),
-            _ => ids.iter().for_each(|id| sizes[(id - first) as usize] += 1),
-        }
-    }
-    sizes
-}
-
-/// The rows in order of group. `offsets` says where each group goes, from group `first` on.
-pub fn scatter_on_cpu(
-    layout: Layout,
-    slices: &[HostSlice],
-    first: u32,
-    offsets: &[usize],
-) -> Vec<u64> {
-    if offsets.len() == 2 {
-        return slices
-            .iter()
-            .map(|slice| slice.0)
-            .collect::<Vec<_>>()
-            .concat();
-    }
-    let mut cursors = offsets.to_vec();
-    let mut grouped = vec![0; offsets[offsets.len() - 1] * layout.words()];
-    with_row_words!(layout, W => {
-        let to = grouped.as_chunks_mut::<W>().0;
-        for (rows, ids) in slices {
-            for (row, id) in rows.as_chunks().0.iter().zip(*ids) {
-                let cursor = &mut cursors[(id - first) as usize];
-                to[*cursor] = *row;
-                *cursor += 1;
-            }
-        }
-    });
-    grouped
 }
 
 pub fn program(layout: Layout) -> Program {

@@ -1,17 +1,20 @@
 //! Sorting on the CPU only as far as a set of positions needs.
 
-/// Below this, counting costs more than sorting.
+use super::distribute::{scatter, tally};
+
+/// Up to this many keys, counting costs more than sorting.
 const SMALL: usize = 48;
-/// The counters then stay in the second-level cache.
-const MOST_BUCKETS: usize = 1 << 15;
+/// The counters then stay in the first-level cache, or nearly.
+const MOST_BUCKETS: usize = 1 << 13;
 /// Up to this many positions, repeated selection beats a pass of buckets.
 const FEW_POSITIONS: usize = 6;
 
-/// Puts the keys of the ascending `positions` where a sort would.
-pub fn select(keys: &mut [u64], positions: &[usize], spare: &mut Vec<u64>) {
+/// Fills `keys` from `parts`, with the keys of the ascending `positions` where a sort would put them.
+pub fn select(parts: &[&[u64]], positions: &[usize], keys: &mut [u64]) {
     if positions.len() > FEW_POSITIONS {
-        return sort_around(keys, positions, spare);
+        return sort_around(parts, positions, keys);
     }
+    concatenate(parts, keys);
     let mut done = 0;
     for &position in positions {
         if position >= done {
@@ -25,54 +28,76 @@ pub fn select(keys: &mut [u64], positions: &[usize], spare: &mut Vec<u64>) {
 ///
 /// Keys are spread over buckets by their leading bits, and only the buckets that hold a position
 /// are looked at again. Each level rescales to its own keys' range, so clusters cost one more pass.
-pub fn sort_around(keys: &mut [u64], positions: &[usize], spare: &mut Vec<u64>) {
-    if spare.len() < keys.len() {
-        spare.resize(keys.len(), 0);
-    }
-    sort_range(keys, 0, positions, spare);
+pub fn sort_around(parts: &[&[u64]], positions: &[usize], keys: &mut [u64]) {
+    spread(parts, 0, positions, keys);
 }
 
-fn sort_range(keys: &mut [u64], first: usize, mut positions: &[usize], spare: &mut [u64]) {
-    if keys.len() <= SMALL || keys.len() > u32::MAX as usize {
+pub fn concatenate(parts: &[&[u64]], mut words: &mut [u64]) {
+    for part in parts {
+        let head;
+        (head, words) = words.split_at_mut(part.len());
+        head.copy_from_slice(part);
+    }
+}
+
+/// `first` is the position of `keys[0]`.
+fn spread(parts: &[&[u64]], first: usize, mut positions: &[usize], keys: &mut [u64]) {
+    let ranges = parts.iter().map(|part| extremes(part));
+    let (min, max) = ranges.fold((u64::MAX, 0), |a, b| (a.0.min(b.0), a.1.max(b.1)));
+    if min >= max || !(SMALL..=u32::MAX as usize).contains(&keys.len()) {
+        concatenate(parts, keys);
         return keys.sort_unstable();
     }
-    let (min, max) = extremes(keys);
-    if min == max {
-        return;
-    }
-    let bits = keys.len().min(MOST_BUCKETS).next_power_of_two().ilog2();
+    let bits = keys.len().min(MOST_BUCKETS).next_power_of_two().ilog2() + 1;
     let shift = ((max - min).ilog2() + 1).saturating_sub(bits);
-    let bucket = |key: u64| ((key - min) >> shift) as usize;
-    let mut ends = vec![0u32; bucket(max) + 1];
-    keys.iter().for_each(|&key| ends[bucket(key)] += 1);
-    let mut start = 0;
-    for end in &mut ends {
-        start += std::mem::replace(end, start);
+    let bucket = move |key: u64| ((key - min) >> shift) as usize;
+    // After the scatter, bucket b is `bounds[b]..bounds[b + 1]`.
+    let mut bounds = vec![0u32; bucket(max) + 2];
+    let (cursors, mut start) = (&mut bounds[1..], 0);
+    parts.iter().for_each(|part| tally(part, bucket, cursors));
+    cursors
+        .iter_mut()
+        .for_each(|cursor| start += std::mem::replace(cursor, start));
+    for part in parts {
+        scatter(part, part, bucket, cursors, |place, key, _| {
+            keys[place as usize] = key
+        });
     }
-    for &key in &*keys {
-        let end = &mut ends[bucket(key)];
-        spare[*end as usize] = key;
-        *end += 1;
-    }
-    keys.copy_from_slice(&spare[..keys.len()]);
 
+    let mut copy = Vec::new();
     while let Some(&position) = positions.first() {
         let bucket = bucket(keys[position - first]);
-        let start = bucket.checked_sub(1).map_or(0, |before| ends[before]) as usize;
-        let end = ends[bucket] as usize;
-        let inside = positions.iter().take_while(|&&at| at < first + end).count();
-        sort_range(
-            &mut keys[start..end],
-            first + start,
-            &positions[..inside],
-            spare,
-        );
-        positions = &positions[inside..];
+        let (start, end) = (bounds[bucket] as usize, bounds[bucket + 1] as usize);
+        let inside;
+        (inside, positions) =
+            positions.split_at(positions.iter().take_while(|&&at| at < first + end).count());
+        let keys = &mut keys[start..end];
+        if keys.len() <= SMALL {
+            keys.sort_unstable();
+        } else {
+            keys.clone_into(&mut copy);
+            spread(&[&copy], first + start, inside, keys);
+        }
     }
 }
 
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 fn extremes(keys: &[u64]) -> (u64, u64) {
-    let widen = |(min, max): (u64, u64), &key: &u64| (min.min(key), max.max(key));
-    keys.iter().fold((u64::MAX, 0), widen)
+    const LANES: usize = 16;
+    let (mut mins, mut maxes) = ([u64::MAX; LANES], [0; LANES]);
+    let (batches, rest) = keys.as_chunks::<LANES>();
+    for batch in batches {
+        for lane in 0..LANES {
+            mins[lane] = mins[lane].min(batch[lane]);
+            maxes[lane] = maxes[lane].max(batch[lane]);
+        }
+    }
+    let min = mins
+        .iter()
+        .chain(rest)
+        .fold(u64::MAX, |min, &key| min.min(key));
+    (
+        min,
+        maxes.iter().chain(rest).fold(0, |max, &key| max.max(key)),
+    )
 }

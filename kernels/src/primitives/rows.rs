@@ -58,13 +58,18 @@ impl Layout {
     pub fn sort(self, rows: &mut [u64]) {
         match (self.key_words, self.payload_words) {
             (1, 0) => rows.sort_unstable(),
-            (1, _) => {
-                let pair = |row: &[u64; 2]| u128::from(row[0]) << 64 | u128::from(row[1]);
-                rows.as_chunks_mut().0.sort_unstable_by_key(pair);
-            }
+            (1, _) => rows.as_chunks_mut().0.sort_unstable_by_key(pair),
             _ => with_row_words!(self, W => {
                 rows.as_chunks_mut::<W>().0.sort_unstable_by(|a, b| self.compare(a, b));
             }),
+        }
+    }
+
+    /// Sorts on the CPU rows that are a few sorted runs already.
+    pub fn merge_runs(self, rows: &mut [u64]) {
+        match (self.key_words, self.payload_words) {
+            (1, 1) => rows.as_chunks_mut().0.sort_by_key(pair),
+            _ => self.sort(rows),
         }
     }
 
@@ -73,4 +78,8 @@ impl Layout {
         let keys = a.0.iter().rev().cmp(b.0.iter().rev());
         keys.then_with(|| a.1.cmp(b.1))
     }
+}
+
+fn pair(row: &[u64; 2]) -> u128 {
+    u128::from(row[0]) << 64 | u128::from(row[1])
 }

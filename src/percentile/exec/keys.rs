@@ -19,7 +19,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
-use datafusion_cuda_kernels::primitives::group::offsets_within;
+use datafusion_cuda_kernels::primitives::buckets::offsets_within;
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table::Entry};
 use parking_lot::Mutex;
 

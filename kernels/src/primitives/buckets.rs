@@ -1,0 +1,197 @@
+//! Bringing the rows of each group together on the CPU, in two steps.
+//!
+//! A piece of rows is put in order of bucket, a range of groups, while it is still in the cache.
+//! Later each bucket is gathered from all the pieces and put in order of group.
+
+use std::ops::Range;
+
+use super::distribute::{scatter, tally};
+use super::rows::{Layout, with_row_words};
+
+/// More than this many places to write to would thrash the first-level cache.
+pub const MOST_BUCKETS: usize = 512;
+
+/// Rows in host memory, and the group of each. With no ids, all are in group 0.
+#[derive(Default)]
+pub struct LooseRows {
+    pub rows: Vec<u64>,
+    pub ids: Vec<u32>,
+}
+
+/// Rows in order of bucket. Within a bucket they keep their order.
+pub struct HostPiece {
+    rows: Vec<u64>,
+    /// Empty if each bucket is one group.
+    ids: Vec<u32>,
+    /// A group's bucket is its id shifted right by this.
+    shift: u32,
+    offsets: Vec<usize>,
+}
+
+/// How far ids are shifted to give buckets, when there are so many groups.
+pub fn bucket_shift(groups: usize) -> u32 {
+    groups.div_ceil(MOST_BUCKETS).next_power_of_two().ilog2()
+}
+
+/// Where each range starts if they are laid end to end, and then where the last ends.
+pub fn offsets_of(sizes: &[usize]) -> Vec<usize> {
+    let ends = sizes.iter().scan(0, |end, size| {
+        *end += size;
+        Some(*end)
+    });
+    [0].into_iter().chain(ends).collect()
+}
+
+impl LooseRows {
+    pub fn heap_bytes(&self) -> usize {
+        self.rows.capacity() * 8 + self.ids.capacity() * 4
+    }
+
+    /// Moves the rows into a piece. Every id must be below `groups`.
+    pub fn drain_into_piece(&mut self, layout: Layout, groups: usize) -> HostPiece {
+        let shift = bucket_shift(groups);
+        if self.ids.is_empty() {
+            let offsets = vec![0, self.rows.len() / layout.words()];
+            return HostPiece {
+                rows: std::mem::take(&mut self.rows),
+                ids: vec![],
+                shift: 0,
+                offsets,
+            };
+        }
+        let bucket = |id: u32| (id >> shift) as usize;
+        let mut sizes = vec![0; groups.div_ceil(1 << shift)];
+        tally(&self.ids, bucket, &mut sizes);
+        let offsets = offsets_of(&sizes);
+        let (mut cursors, mut rows) = (offsets.clone(), vec![0; self.rows.len()]);
+        let mut ids = vec![0; if shift > 0 { self.ids.len() } else { 0 }];
+        with_row_words!(layout, W => {
+            let (from, to) = (self.rows.as_chunks::<W>().0, rows.as_chunks_mut().0);
+            match shift {
+                0 => scatter(&self.ids, from, |id| id as usize, &mut cursors, |at: usize, _, row| to[at] = row),
+                _ => scatter(&self.ids, from, bucket, &mut cursors, |at: usize, id, row| (to[at], ids[at]) = (row, id)),
+            }
+        });
+        self.rows.clear();
+        self.ids.clear();
+        HostPiece {
+            rows,
+            ids,
+            shift,
+            offsets,
+        }
+    }
+}
+
+impl HostPiece {
+    pub fn words(&self) -> &[u64] {
+        &self.rows
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        (self.rows.capacity() + self.offsets.capacity()) * 8 + self.ids.capacity() * 4
+    }
+
+    /// The group of each row.
+    pub fn ids(&self) -> Vec<u32> {
+        let mut ids = self.ids.clone();
+        for (group, &end) in (0..).zip(&self.offsets[1..]).filter(|_| self.shift == 0) {
+            ids.resize(end, group);
+        }
+        ids
+    }
+
+    /// The rows of a range of groups, which must be a bucket of this piece or of a coarser one.
+    fn rows_of(&self, groups: &Range<usize>) -> Range<usize> {
+        let offset = |group: usize| {
+            self.offsets[group.div_ceil(1 << self.shift).min(self.offsets.len() - 1)]
+        };
+        offset(groups.start)..offset(groups.end)
+    }
+
+    /// Each of the `groups` with its rows, when each bucket is one group.
+    fn whole_groups(&self, groups: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let present = groups.start..groups.end.min(self.offsets.len() - 1);
+        present.map(|group| (group, self.offsets[group]..self.offsets[group + 1]))
+    }
+}
+
+/// The rows of each group of a bucket, or of all groups.
+pub fn count(pieces: &[HostPiece], groups: &Range<usize>) -> Vec<usize> {
+    let mut sizes = vec![0; groups.len()];
+    for piece in pieces {
+        match piece.shift {
+            0 => piece
+                .whole_groups(groups)
+                .for_each(|(group, rows)| sizes[group - groups.start] += rows.len()),
+            _ => tally(
+                &piece.ids[piece.rows_of(groups)],
+                |id| id as usize - groups.start,
+                &mut sizes,
+            ),
+        }
+    }
+    sizes
+}
+
+/// Calls `visit(group, parts)` for each group of a bucket that has rows, in order. `spare` is working space.
+pub fn for_each_group<E>(
+    layout: Layout,
+    pieces: &[HostPiece],
+    groups: &Range<usize>,
+    spare: &mut Vec<u64>,
+    mut visit: impl FnMut(usize, &[&[u64]]) -> Result<(), E>,
+) -> Result<(), E> {
+    let words = |rows: Range<usize>| rows.start * layout.words()..rows.end * layout.words();
+    if groups.len() == 1 && pieces.iter().all(|piece| piece.shift == 0) {
+        let parts = pieces
+            .iter()
+            .map(|piece| &piece.rows[words(piece.rows_of(groups))]);
+        let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+        return if parts.is_empty() {
+            Ok(())
+        } else {
+            visit(groups.start, &parts)
+        };
+    }
+    let offsets = offsets_of(&count(pieces, groups));
+    let mut cursors = offsets.clone();
+    spare.resize(spare.len().max(offsets[groups.len()] * layout.words()), 0);
+    for piece in pieces {
+        if piece.shift == 0 {
+            for (group, rows) in piece.whole_groups(groups) {
+                let cursor = &mut cursors[group - groups.start];
+                spare[words(*cursor..*cursor + rows.len())]
+                    .copy_from_slice(&piece.rows[words(rows.clone())]);
+                *cursor += rows.len();
+            }
+            continue;
+        }
+        let (rows, group) = (piece.rows_of(groups), |id| id as usize - groups.start);
+        with_row_words!(layout, W => {
+            let (from, to) = (&piece.rows.as_chunks::<W>().0[rows.clone()], spare.as_chunks_mut().0);
+            scatter(&piece.ids[rows], from, group, &mut cursors, |at: usize, _, row| to[at] = row);
+        });
+    }
+    let mut filled = groups
+        .clone()
+        .zip(offsets.windows(2))
+        .filter(|(_, ends)| ends[0] < ends[1]);
+    filled.try_for_each(|(group, ends)| visit(group, &[&spare[words(ends[0]..ends[1])]]))
+}
+
+/// Writes each key less `start` if that is below `len`, and otherwise `len`. Says whether all are below.
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
+pub fn offsets_within<T: Copy + Into<i64>>(
+    keys: &[T],
+    start: i64,
+    len: u32,
+    ids: &mut [u32],
+) -> bool {
+    let mut largest = 0;
+    for (id, &key) in ids.iter_mut().zip(keys) {
+        *id = (key.into().wrapping_sub(start) as u64).min(len.into()) as u32;
+        largest = largest.max(*id);
+    }
+    largest < len
+}
