@@ -86,6 +86,8 @@ impl Pieces {
                 .push(DevicePiece::upload(stream, spec.layout(), piece)?);
             self.host.pop();
         }
+        // Neighbours of similar length share a launch.
+        self.device.sort_by_key(|piece| piece.len);
         Ok(())
     }
 }

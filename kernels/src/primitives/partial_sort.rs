@@ -4,8 +4,8 @@ use super::distribute::{scatter, tally};
 
 /// Up to this many keys, counting costs more than sorting.
 const SMALL: usize = 48;
-/// The counters then stay in the first-level cache, or nearly.
-const MOST_BUCKETS: usize = 1 << 13;
+/// A pass has between one and two buckets for each key, up to this many keys.
+const BUCKETED_KEYS: usize = 1 << 14;
 /// Up to this many positions, repeated selection beats a pass of buckets.
 const FEW_POSITIONS: usize = 6;
 
@@ -48,7 +48,7 @@ fn spread(parts: &[&[u64]], first: usize, mut positions: &[usize], keys: &mut [u
         concatenate(parts, keys);
         return keys.sort_unstable();
     }
-    let bits = keys.len().min(MOST_BUCKETS).next_power_of_two().ilog2() + 1;
+    let bits = keys.len().min(BUCKETED_KEYS).next_power_of_two().ilog2() + 1;
     let shift = ((max - min).ilog2() + 1).saturating_sub(bits);
     let bucket = move |key: u64| ((key - min) >> shift) as usize;
     // After the scatter, bucket b is `bounds[b]..bounds[b + 1]`.
@@ -83,21 +83,7 @@ fn spread(parts: &[&[u64]], first: usize, mut positions: &[usize], keys: &mut [u
 
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl", "x86_64+avx2"))]
 fn extremes(keys: &[u64]) -> (u64, u64) {
-    const LANES: usize = 16;
-    let (mut mins, mut maxes) = ([u64::MAX; LANES], [0; LANES]);
-    let (batches, rest) = keys.as_chunks::<LANES>();
-    for batch in batches {
-        for lane in 0..LANES {
-            mins[lane] = mins[lane].min(batch[lane]);
-            maxes[lane] = maxes[lane].max(batch[lane]);
-        }
-    }
-    let min = mins
-        .iter()
-        .chain(rest)
-        .fold(u64::MAX, |min, &key| min.min(key));
-    (
-        min,
-        maxes.iter().chain(rest).fold(0, |max, &key| max.max(key)),
-    )
+    // Two plain loops are what the compiler turns into the best vector code.
+    let min = keys.iter().fold(u64::MAX, |min, &key| min.min(key));
+    (min, keys.iter().fold(0, |max, &key| max.max(key)))
 }
