@@ -1,5 +1,6 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
+mod percentile;
 mod session;
 mod shell;
 mod sql;
@@ -9,6 +10,7 @@ use suite::Suite;
 
 fn main() {
     let mut suite = Suite::new();
+    percentile::add(&mut suite);
     session::add(&mut suite);
     shell::add(&mut suite);
     sql::add(&mut suite);

@@ -22,6 +22,15 @@ pub fn add(suite: &mut Suite) {
     suite.test("shell::memory_limit", memory_limit);
     suite.test("shell::environment", environment);
     suite.test("shell::status_without_a_gpu", status_without_a_gpu);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    suite.test(
+        "shell::small_queries_load_no_driver",
+        small_queries_load_no_driver,
+    );
+    suite.test(
+        "shell::gpu_is_not_silently_replaced",
+        gpu_is_not_silently_replaced,
+    );
     suite.test("shell::slt_failures", slt_failures);
 }
 
@@ -199,6 +208,41 @@ async fn status_without_a_gpu() -> Result {
     ] {
         assert!(text.contains(row), "{text}");
     }
+    Ok(())
+}
+
+const MEDIAN: &str = "SELECT approx_percentile(value, 0.5) AS v FROM range(1001)";
+
+/// glibc's loader reports every library that the process looks for.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+async fn small_queries_load_no_driver() -> Result {
+    for (sql, loads) in [(MEDIAN, false), ("SELECT * FROM cuda_status()", true)] {
+        let mut command = shell(&["-c", sql]);
+        command
+            .env("DATAFUSION_CUDA_DEVICE", "auto")
+            .env("LD_DEBUG", "libs");
+        let output = command.output()?;
+        assert!(output.status.success());
+        assert_eq!(
+            String::from_utf8(output.stderr)?.contains("libcuda"),
+            loads,
+            "{sql}"
+        );
+    }
+    Ok(())
+}
+
+async fn gpu_is_not_silently_replaced() -> Result {
+    let mut command = shell(&["--format", "csv", "-c", MEDIAN]);
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    assert_fails(
+        command.env("DATAFUSION_CUDA_DEVICE", "gpu"),
+        "no usable GPU",
+    )?;
+    assert_eq!(
+        stdout_of(command.env("DATAFUSION_CUDA_DEVICE", "auto"))?,
+        "v\n500.0\n"
+    );
     Ok(())
 }
 
