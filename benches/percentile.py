@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -120,8 +120,11 @@ class Query:
     def check(self, answer: pa.Table, bench: Bench, slack: float = 0) -> str:
         self.check_groups(answer, bench)
         rng = np.random.default_rng(self.data.seed)
-        picked = answer.take(rng.permutation(len(answer))[:CHECKED_GROUPS])
-        worst = (0.0, 0.0)
+        if self.keys:
+            answer = answer.sort_by([(key, "ascending") for key in self.keys])
+        # The first group is always checked: under skew it is the largest.
+        picked = answer.take([0, *1 + rng.permutation(len(answer) - 1)[: CHECKED_GROUPS - 1]])
+        worst = 0.0
         for column, value in enumerate(self.values):
             for index, p in enumerate(self.fractions, 1):
                 estimate = f"p{column}" + (f"[{index}]" if len(self.fractions) > 1 else "")
@@ -132,14 +135,13 @@ class Query:
                     error = max(row["below"] / row["n"] - p, p - row["up_to"] / row["n"], 0)
                     bound = max(rank_bound(p, self.centroids, row["n"]), slack)
                     require(error <= bound, f"rank error {error:.3%} is over {bound:.3%} in {row}")
-                    worst = max(worst, (error / bound, error))
-        return f"rank error {worst[1]:.4%} ({worst[0]:.0%} of the bound)"
+                    worst = max(worst, error / bound)
+        return f"rank error {worst:.1%} of the bound"
 
     def check_groups(self, answer: pa.Table, bench: Bench) -> None:
         groups = distinct = 1
         if self.keys:
-            keys = f"SELECT DISTINCT {', '.join(self.keys)} FROM {self.data.name}"
-            groups = bench.answer("stock", f"SELECT count(*) FROM ({keys})")[0][0].as_py()
+            groups = count_groups(bench, self.data.name, ", ".join(self.keys))
             distinct = len(answer.group_by(list(self.keys)).aggregate([]))
         require(len(answer) == distinct == groups, f"{len(answer)} rows for {groups} groups")
 
@@ -154,6 +156,12 @@ class Query:
             FROM picked {join}
             WHERE {value} IS NOT NULL AND {" ".join(self.keep or ["true"])}
             {f"GROUP BY {keys}" if keys else ""}"""
+
+
+@cache
+def count_groups(bench: Bench, table: str, keys: str) -> int:
+    answer = bench.answer("stock", f"SELECT count(*) FROM (SELECT DISTINCT {keys} FROM {table})")
+    return int(answer[0][0].as_py())
 
 
 def rank_bound(p: float, centroids: int, rows: int) -> float:
