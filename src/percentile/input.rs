@@ -70,16 +70,17 @@ impl Input {
                     .collect::<Result<_>>()?,
             )
         } else {
-            let mut values = columns[0].clone();
-            if let Some(kept) = &kept {
-                values = select(&values, kept)?;
-                weights =
-                    weights.map(|weights| kept.set_indices().map(|row| weights[row]).collect());
+            let words = match &kept {
+                None => call.value.to_words(&columns[0])?,
+                Some(kept) if call.value.domain.words() == 1 => {
+                    compact(&call.value.to_words(&columns[0])?, kept).into()
+                }
+                Some(kept) => call.value.to_words(&select(&columns[0], kept)?)?,
+            };
+            if let (Some(weights), Some(kept)) = (&mut weights, &kept) {
+                *weights = compact(weights, kept).into();
             }
-            Content::Values(Values {
-                words: call.value.to_words(&values)?,
-                weights,
-            })
+            Content::Values(Values { words, weights })
         };
         Ok(Self { len, kept, content })
     }
@@ -96,7 +97,7 @@ impl Input {
     /// Hands the rows over. `ids` has the group of every row of the batch, if there are groups.
     pub fn push(self, collector: &mut Collector, ids: &[u32], groups: usize) -> Result<()> {
         let kept_ids: Option<Vec<u32>> = match &self.kept {
-            Some(kept) if !ids.is_empty() => Some(kept.set_indices().map(|row| ids[row]).collect()),
+            Some(kept) if !ids.is_empty() => Some(compact(ids, kept)),
             _ => None,
         };
         let ids = kept_ids.as_deref().unwrap_or(ids);
@@ -134,6 +135,21 @@ pub(super) fn select(array: &dyn Array, mask: &BooleanBuffer) -> Result<ArrayRef
     Ok(FilterBuilder::new(&BooleanArray::new(mask.clone(), None))
         .build()
         .filter(array)?)
+}
+
+/// The values that are `kept`. Arrow's filter branches on each run, which is slow for scattered NULLs.
+fn compact<T: Copy + Default>(values: &[T], kept: &BooleanBuffer) -> Vec<T> {
+    let mut compacted = Vec::with_capacity(kept.count_set_bits());
+    let mut block = [T::default(); 64];
+    for (values, mut bits) in values.chunks(64).zip(kept.bit_chunks().iter_padded()) {
+        let count = bits.count_ones() as usize;
+        for slot in &mut block[..count] {
+            *slot = values[bits.trailing_zeros() as usize];
+            bits &= bits - 1;
+        }
+        compacted.extend_from_slice(&block[..count]);
+    }
+    compacted
 }
 
 /// Each weight as a count. Only the rows that are `kept` are checked.

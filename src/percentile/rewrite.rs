@@ -10,7 +10,7 @@ use datafusion::functions_aggregate::approx_median::ApproxMedian;
 use datafusion::functions_aggregate::approx_percentile_cont::ApproxPercentileCont;
 use datafusion::functions_aggregate::approx_percentile_cont_with_weight::ApproxPercentileContWithWeight;
 use datafusion::logical_expr::{
-    AggregateUDF, Expr, ExprSchemable, LogicalPlan, WindowFunctionDefinition,
+    AggregateUDF, Expr, ExprSchemable, LogicalPlan, WindowFrame, WindowFunctionDefinition,
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
@@ -47,6 +47,13 @@ impl OptimizerRule for ConfigurePercentiles {
                     (&mut call.func, &call.params.args, descending)
                 }
                 Expr::WindowFunction(call) => match &mut call.fun {
+                    // DataFusion's own is quicker when a growing frame is read after every row.
+                    WindowFunctionDefinition::AggregateUDF(function)
+                        if DigestAggregate::of(function).is_none()
+                            && grows(&call.params.window_frame) =>
+                    {
+                        return Ok(Transformed::no(expr));
+                    }
                     WindowFunctionDefinition::AggregateUDF(function) => {
                         (function, &call.params.args, false)
                     }
@@ -135,6 +142,10 @@ impl Site<'_> {
             ours
         })
     }
+}
+
+fn grows(frame: &WindowFrame) -> bool {
+    frame.start_bound.is_unbounded() && !frame.end_bound.is_unbounded()
 }
 
 fn literal(expr: &Expr) -> Option<ScalarValue> {

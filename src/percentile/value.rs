@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayData, ArrayRef, ListArray, make_array};
+use datafusion::arrow::array::{Array, ArrayData, ArrayRef, AsArray, ListArray, make_array};
 use datafusion::arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use datafusion::arrow::compute::cast;
-use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::arrow::datatypes::{DataType, Field, Float64Type};
 use datafusion::common::{exec_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion_cuda_kernels::digest::Domain;
@@ -61,6 +61,9 @@ impl ValueType {
 
     /// The words of every slot, NULL or not. Most types are read in place.
     pub fn to_words(&self, array: &dyn Array) -> Result<ScalarBuffer<u64>> {
+        if let Some(floats) = array.as_primitive_opt::<Float64Type>() {
+            return Ok(floats.values().inner().clone().into());
+        }
         let data = cast(array, self.stored_type())?.to_data();
         let width = self.stored_width();
         let bytes = data.buffers()[0].slice_with_length(data.offset() * width, data.len() * width);

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::pinned::{SLAB_BYTES, Slab};
 use super::stats::Counter;
-use super::write_around::fill_around;
+use super::write_around::{STAGE_BYTES, fill_around};
 use super::{Buffer, DevicePtr, Stream};
 use crate::Result;
 
@@ -22,6 +22,8 @@ const SLABS_PER_THREAD: usize = 2;
 const MOST_THREADS: usize = 16;
 /// A copy too small to give every thread whole slabs goes in parts of at least this size.
 const SMALLEST_PART_BYTES: usize = 256 << 10;
+/// Short parts let the reads for one overlap the writes of the last.
+const APPENDED_PART_BYTES: usize = 1 << 10;
 /// The driver takes this much inline with the command, sooner than a slab could be sent.
 const INLINE_BYTES: usize = 32 << 10;
 
@@ -58,7 +60,9 @@ impl Stream {
             for start in (first..end).step_by(step) {
                 let len = step.min(end - start);
                 let slab = &mut ring.current(stream)?[..len];
-                fill_around(slab, row, |offset, part| fill(start + offset, part));
+                fill_around(slab, row, STAGE_BYTES, |offset, part| {
+                    fill(start + offset, part)
+                });
                 ring.send::<T>(stream, buffer.at(range.start + start), len)?;
             }
             Ok(())
@@ -232,9 +236,12 @@ impl<T: Pod> Appender<T> {
             let free = &mut self.ring.current(self.buffer.stream())?[self.staged..];
             let count = free.len().min(len - start);
             let is_full = count == free.len();
-            fill_around(&mut free[..count], 1, |offset, part| {
-                fill(start + offset, part)
-            });
+            fill_around(
+                &mut free[..count],
+                1,
+                APPENDED_PART_BYTES,
+                |offset, part| fill(start + offset, part),
+            );
             start += count;
             self.staged += count;
             if is_full {

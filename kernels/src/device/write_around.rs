@@ -5,16 +5,17 @@
 
 use bytemuck::Pod;
 
-/// Values are made in a buffer of this size, which stays in the first-level cache.
-const STAGE_BYTES: usize = 8 << 10;
+/// Values are made in a buffer of up to this size, which stays in the first-level cache.
+pub(super) const STAGE_BYTES: usize = 8 << 10;
 
-/// Fills `slab` by calling `fill(start, part)` on parts that are whole multiples of `row`.
+/// Fills `slab` by calling `fill(start, part)` on parts of about `part_bytes`, in whole rows.
 pub(super) fn fill_around<T: Pod>(
     slab: &mut [T],
     row: usize,
+    part_bytes: usize,
     mut fill: impl FnMut(usize, &mut [T]),
 ) {
-    let step = STAGE_BYTES / size_of::<T>() / row.max(1) * row.max(1);
+    let step = part_bytes.min(STAGE_BYTES) / size_of::<T>() / row.max(1) * row.max(1);
     if step == 0 || slab.len() < step {
         return fill(0, slab);
     }

@@ -29,7 +29,7 @@ const FEWEST_ROWS_PER_KNOT: usize = 4;
 const PATIENCE: usize = 64;
 const QUICK_BYTES: usize = 1 << 20;
 /// From this many rows in all, the GPU is sooner than the CPU, by about this much a thousand rows.
-const GPU_ROWS: usize = 4_000_000;
+const GPU_ROWS: usize = 1_000_000;
 const SAVING_PER_THOUSAND: Duration = Duration::from_nanos(600);
 
 /// Values to add. None is NULL, and no weight is 0.
@@ -119,8 +119,14 @@ impl Collector {
         let row_bytes = 4 * 8 * self.spec.layout().words() + 2 * 4 * usize::from(self.is_grouped);
         let limits = [self.job.budget().limit(), stream.gpu().budget().limit()];
         let share = limits.into_iter().flatten().min().unwrap_or(usize::MAX) / self.peers;
+        // The last round is sorted while the bus is idle, so one group takes shorter ones.
+        let longest = if self.is_grouped {
+            GPU_ROUND
+        } else {
+            GPU_ROUND / 2
+        };
         self.round = (share / 10 * 9 / row_bytes)
-            .clamp(SMALLEST_PIECE, GPU_ROUND)
+            .clamp(SMALLEST_PIECE, longest)
             .max(self.in_round + 1);
         self.stream = Some(stream);
         Ok(())
@@ -229,15 +235,20 @@ impl Collector {
         states
     }
 
-    /// The host memory held, and for groups also what their rows on the device would take here.
+    /// The memory to charge: what is held on the host, and what the rows on the device would take
+    /// here. Without groups the rows are a small fixed buffer that nothing could spill, so only
+    /// the digests count.
     pub fn size(&self) -> usize {
-        let on_device = if self.is_grouped && self.stream.is_some() {
-            self.in_round
+        let on_device = self
+            .stream
+            .as_ref()
+            .map_or(0, |_| self.in_round * self.row_bytes());
+        let rows = if self.is_grouped {
+            self.intake.host_bytes() + on_device
         } else {
             0
         };
-        let answers = self.answers.capacity() * 8 + self.answered.capacity() * 4;
-        self.intake.host_bytes() + self.stored_bytes + on_device * self.row_bytes() + answers
+        rows + self.stored_bytes + self.answers.capacity() * 8 + self.answered.capacity() * 4
     }
 
     /// Whether pushing so many rows would have to wait for the GPU.
@@ -260,6 +271,8 @@ impl Collector {
         if self.stream.is_none() && self.worker.is_none() && self.peers > 1 {
             let mut store = self.drain()?;
             let (heavy, rows) = (self.heavy(), store.pieces.rows(&self.spec));
+            // One group would otherwise be finished on one thread.
+            let heavy = if self.is_grouped { heavy } else { heavy / 3 };
             store.cut_heavy(self.groups, heavy, heavy.max(rows / 16))?;
             self.put_store(store);
         }
@@ -272,7 +285,7 @@ impl Collector {
             let is_on_cpu = next.job.placement() != Placement::Gpu
                 && next.stream.is_none()
                 && next.worker.is_none();
-            is_on_cpu.then(|| bytes + next.size())
+            is_on_cpu.then(|| bytes + next.size() + next.in_round * 8)
         };
         all.try_fold(0, add)
             .is_some_and(|bytes| bytes <= QUICK_BYTES)

@@ -2,10 +2,13 @@
 
 use ethnum::U256;
 
+use crate::primitives::prefetch_next_page;
+
 /// A key of any width.
 pub(super) type Key = U256;
 
 const SIGN: u64 = 1 << 63;
+const LINE_WORDS: usize = 8;
 
 /// What the words of a value mean. Integers are two's complement, least significant word first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -180,7 +183,17 @@ pub(super) fn float_fraction(low: u64, high: u64, x: u64) -> f64 {
 
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
 fn encode_words(domain: Domain, values: &[u64], keys: &mut [u64]) {
-    for (key, &value) in keys.iter_mut().zip(values) {
+    let (to, from) = (
+        keys.as_chunks_mut::<LINE_WORDS>(),
+        values.as_chunks::<LINE_WORDS>(),
+    );
+    for (keys, values) in to.0.iter_mut().zip(from.0) {
+        prefetch_next_page(values);
+        for index in 0..LINE_WORDS {
+            keys[index] = domain.top_word(values[index]);
+        }
+    }
+    for (key, &value) in to.1.iter_mut().zip(from.1) {
         *key = domain.top_word(value);
     }
 }

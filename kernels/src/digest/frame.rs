@@ -6,7 +6,7 @@ use super::knots::{Knot, MIDDLE};
 use super::merge::Merge;
 use super::multiset::Multiset;
 use super::piles::Piles;
-use super::query::{write_percentiles, write_percentiles_of_sum};
+use super::query::write_percentiles;
 use super::spec::add_weight;
 use super::state::damaged;
 use super::{Digest, Output, Rows, Spec, State, States};
@@ -127,13 +127,13 @@ impl Frame {
                 states.push_answer(&values);
             }
             Output::Percentiles(fractions) => {
-                let recent = self.exact();
                 let summary = self.summary.get_or_insert_with(|| {
                     let sources = self.older.digests(0).cloned().collect();
                     Merge::new(sources, self.spec.fineness(2)).on_cpu(false)
                 });
-                let digests: Vec<&Digest> = recent.iter().chain([&*summary]).collect();
-                write_percentiles_of_sum(&digests, fractions, &mut values);
+                let key_at = |rank| key_of_both(&self.rows, summary, rank);
+                let count = self.rows.rows() + self.older_rows;
+                write_percentiles(self.spec.domain, fractions, count, key_at, &mut values);
                 states.push_answer(&values);
             }
         }
@@ -178,4 +178,23 @@ impl Frame {
         }
         (upto > 0).then_some(digest)
     }
+}
+
+/// The key of the row with `rank` before it, among the recent rows and the older ones together.
+fn key_of_both(recent: &Multiset, older: &Digest, rank: u64) -> Key {
+    // Bisects on how many of the first `rank + 1` rows are recent.
+    let (mut low, mut high) = (
+        (rank + 1).saturating_sub(older.count()),
+        recent.rows().min(rank + 1),
+    );
+    while low < high {
+        let taken = low.midpoint(high);
+        match recent.key_at(taken) < older.key_at(rank - taken) {
+            true => low = taken + 1,
+            false => high = taken,
+        }
+    }
+    let last_recent = low.checked_sub(1).map(|rank| recent.key_at(rank));
+    let last_older = rank.checked_sub(low).map(|rank| older.key_at(rank));
+    last_recent.max(last_older).unwrap_or_default()
 }

@@ -62,17 +62,13 @@ pub(super) fn write_percentiles_of_sum(
 /// The least key that more than `rank` rows do not exceed, by bisection. The counts are integers,
 /// so the order of the digests cannot matter.
 fn key_of_sum(digests: &[&Digest], rank: u64) -> Key {
+    if let [digest] = digests {
+        return digest.key_at(rank);
+    }
     let (mut low, mut high) = (Key::MAX, Key::MIN);
     for digest in digests {
         low = low.min(digest.key(0));
         high = high.max(digest.key(digest.len() - 1));
-    }
-    if let [digest] = digests {
-        let index = partition_point(0..digest.len(), |index| digest.knot(index).upto <= rank);
-        if digest.knot(index).below <= rank {
-            return digest.key(index);
-        }
-        (low, high) = (digest.key(index - 1), digest.key(index));
     }
     // The knots of each digest that may still lie on either side of the answer.
     let mut open: Vec<_> = digests.iter().map(|digest| 0..digest.len()).collect();
@@ -97,6 +93,22 @@ fn key_of_sum(digests: &[&Digest], rank: u64) -> Key {
 }
 
 impl Digest {
+    /// The key of the row with this many before it.
+    pub(super) fn key_at(&self, rank: u64) -> Key {
+        let index = partition_point(0..self.len(), |index| self.knot(index).upto <= rank);
+        let next = self.knot(index);
+        if next.below <= rank {
+            return next.key;
+        }
+        let last = self.knot(index - 1);
+        let part = (rank - last.upto + 1) as f64 / (next.below - last.upto + 1) as f64;
+        match [last.key, next.key].map(|key| self.domain.to_f64(key).is_finite()) {
+            [true, true] => self.domain.interpolate(last.key, next.key, part),
+            [true, false] => last.key,
+            [false, _] => next.key,
+        }
+    }
+
     /// Appends the value at each fraction, which must lie in [0, 1].
     pub fn write_percentiles(&self, fractions: &[f64], values: &mut Vec<u64>) {
         write_percentiles_of_sum(&[self], fractions, values);
@@ -154,6 +166,6 @@ impl Digest {
         }
         // The fractions are too close to tell apart.
         let rank = (low as u64).min(self.count() - 1);
-        self.domain.to_f64(key_of_sum(&[self], rank))
+        self.domain.to_f64(self.key_at(rank))
     }
 }

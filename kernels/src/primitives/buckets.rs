@@ -189,9 +189,14 @@ pub fn offsets_within<T: Copy + Into<i64>>(
     ids: &mut [u32],
 ) -> bool {
     let mut largest = 0;
-    for (id, &key) in ids.iter_mut().zip(keys) {
-        *id = (key.into().wrapping_sub(start) as u64).min(len.into()) as u32;
-        largest = largest.max(*id);
+    for (ids, keys) in ids.chunks_mut(256).zip(keys.chunks(256)) {
+        keys.iter()
+            .step_by(64 / size_of::<T>())
+            .for_each(super::prefetch_next_page);
+        for (id, &key) in ids.iter_mut().zip(keys) {
+            *id = (key.into().wrapping_sub(start) as u64).min(len.into()) as u32;
+            largest = largest.max(*id);
+        }
     }
     largest < len
 }

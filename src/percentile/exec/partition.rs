@@ -158,7 +158,7 @@ impl Partition {
             let input = digest.input(batch)?;
             if let Some(dropped) = input.dropped() {
                 run.rows_skipped.add(dropped.count_set_bits());
-                if index == 0 {
+                if index == 0 && run.is_grouped() {
                     run.numbering.mark(ids, &dropped);
                 }
             }

@@ -34,16 +34,22 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
+    /// Expressions see only the rows that pass the filter, which may be there to keep them from failing.
     pub fn evaluate(&self, batch: &RecordBatch) -> Result<(Vec<ArrayRef>, Option<BooleanArray>)> {
-        let evaluate =
-            |expr: &Arc<dyn PhysicalExpr>| expr.evaluate(batch)?.into_array(batch.num_rows());
-        let filter = self
-            .filter
-            .as_ref()
-            .map(|filter| as_boolean_array(&evaluate(filter)?).cloned());
+        let rows = batch.num_rows();
+        let passing = |filter: &Arc<dyn PhysicalExpr>| {
+            as_boolean_array(&filter.evaluate(batch)?.into_array(rows)?).cloned()
+        };
+        let filter = self.filter.as_ref().map(passing).transpose()?;
+        let evaluate = |expr: &Arc<dyn PhysicalExpr>| match &filter {
+            Some(filter) if !expr.children().is_empty() => {
+                expr.evaluate_selection(batch, filter)?.into_array(rows)
+            }
+            _ => expr.evaluate(batch)?.into_array(rows),
+        };
         Ok((
             self.columns.iter().map(evaluate).collect::<Result<_>>()?,
-            filter.transpose()?,
+            filter,
         ))
     }
 }
