@@ -1,6 +1,7 @@
-//! Percentiles under a host memory limit, and rolled up from many stored digests.
+//! Percentiles under a host memory limit, cancelled, and rolled up from many stored digests.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use datafusion::arrow::array::{ArrayRef, Float64Array, Int32Array, RecordBatch};
 use datafusion::execution::memory_pool::{FairSpillPool, GreedyMemoryPool, MemoryPool};
@@ -10,6 +11,7 @@ use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_distr::LogNormal;
+use tokio::time::{sleep, timeout};
 
 use super::oracle::Exact;
 use super::{Layout, list, numbers};
@@ -20,6 +22,10 @@ pub fn add(suite: &mut Suite) {
     suite.on_each_device(
         "percentile::few_groups_fit_a_small_pool",
         few_groups_fit_a_small_pool,
+    );
+    suite.on_each_device(
+        "percentile::cancelling_frees_memory",
+        cancelling_frees_memory,
     );
     suite.on_each_device("percentile::roll_up", roll_up);
 }
@@ -92,6 +98,38 @@ async fn few_groups_fit_a_small_pool(device: Device) -> Result {
         for median in numbers(query(&context, &sql).await?.column(0))? {
             assert!((median / 40e6 - 0.5).abs() < 0.0048, "{median}");
         }
+    }
+    Ok(())
+}
+
+/// Dropping a query that would run for days gives back its host and device memory.
+async fn cancelling_frees_memory(device: Device) -> Result {
+    let context = device.context();
+    let held = async || -> Result<f64> {
+        let sql = "SELECT value FROM cuda_status() WHERE name = 'session_memory_used'";
+        let on_device = numbers(query(&context, sql).await?.column(0))?[0];
+        Ok(on_device + context.runtime_env().memory_pool.reserved() as f64)
+    };
+    for grouping in ["", "GROUP BY value % 1000", "GROUP BY ROLLUP (value % 10)"] {
+        let sql =
+            format!("SELECT approx_percentile(value, 0.5) FROM range(1000000000000000) {grouping}");
+        assert!(
+            timeout(Duration::from_secs(1), query(&context, &sql))
+                .await
+                .is_err()
+        );
+        let freed = async {
+            while held().await? > 0.0 {
+                sleep(Duration::from_millis(10)).await;
+            }
+            Result::Ok(())
+        };
+        timeout(Duration::from_secs(30), freed).await??;
+        query(
+            &context,
+            "SELECT approx_percentile(value, 0.5) FROM range(10)",
+        )
+        .await?;
     }
     Ok(())
 }
