@@ -2,6 +2,7 @@
 
 mod device;
 mod digest;
+mod distance;
 mod product;
 mod suite;
 
@@ -12,6 +13,7 @@ fn main() {
     suite.compile(datafusion_cuda_kernels::programs());
     device::add(&mut suite);
     digest::add(&mut suite);
+    distance::add(&mut suite);
     product::add(&mut suite);
     suite.run();
 }

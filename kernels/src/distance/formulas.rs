@@ -260,16 +260,15 @@ pub(super) fn bit_hamming<A: Float, B: Float>(a: &[A], b: &[B]) -> f64 {
     })
 }
 
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512vpopcntdq", "x86_64+avx2+popcnt"))]
+#[inline(always)]
 pub(super) fn differing_bits(a: &[u8], b: &[u8]) -> f64 {
     let ((a_words, a_rest), (b_words, b_rest)) = (a.as_chunks(), b.as_chunks());
-    let words = a_words
-        .iter()
-        .zip(b_words)
-        .map(|(&a, &b)| u64::from_ne_bytes(a) ^ u64::from_ne_bytes(b));
-    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| u64::from(a ^ b));
-    words
-        .chain(rest)
-        .map(|bits| u64::from(bits.count_ones()))
-        .sum::<u64>() as f64
+    let mut bits = 0;
+    for (&a, &b) in a_words.iter().zip(b_words) {
+        bits += u64::from((u64::from_ne_bytes(a) ^ u64::from_ne_bytes(b)).count_ones());
+    }
+    for (a, b) in a_rest.iter().zip(b_rest) {
+        bits += u64::from((a ^ b).count_ones());
+    }
+    bits as f64
 }

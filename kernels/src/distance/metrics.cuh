@@ -14,10 +14,10 @@
 #endif
 
 // Each is one instruction, good to about 2e-7.
-__device__ inline float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-__device__ inline float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-__device__ inline float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-__device__ inline float fast_sqrt(float x) { asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+__device__ inline float fast_log2(float x) { asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); return x; }
+__device__ inline float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); return x; }
+__device__ inline float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); return x; }
+__device__ inline float fast_sqrt(float x) { asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); return x; }
 
 // Sums between these bounds lost nothing to the range of a float.
 constexpr float LEAST_SUM = 1e-30f, MOST_SUM = 1e37f;

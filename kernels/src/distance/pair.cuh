@@ -19,7 +19,7 @@ struct Half {
 };
 
 template <int LANES, class T, class Join> __device__ T lanes_reduce(T value, Join join) {
-  const u32 group = FULL_WARP >> (WARP - LANES) << (lane_id() & -LANES);
+  const u32 group = FULL_WARP >> (WARP - LANES) << (lane_id() / LANES * LANES);
 #pragma unroll
   for (int step = LANES / 2; step; step /= 2) value = join(value, __shfl_xor_sync(group, value, step));
   return value;

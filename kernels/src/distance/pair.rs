@@ -80,25 +80,33 @@ impl Metric {
         self.definition().dim.is_none_or(|only| only == dim)
     }
 
+    /// The formula's value for two rows of one length, which the metric takes.
     #[inline]
     pub(super) fn evaluate(self, a: Values<'_>, b: Values<'_>) -> f64 {
-        match (a, b) {
-            (Values::F32(a), Values::F32(b)) => vectorised(self, a, b),
-            (Values::F32(a), Values::F64(b)) => vectorised(self, a, b),
-            (Values::F64(a), Values::F32(b)) => vectorised(self, a, b),
-            (Values::F64(a), Values::F64(b)) => vectorised(self, a, b),
-            (Values::U8(a), Values::U8(b)) if self == Metric::BitHamming => differing_bits(a, b),
-            _ => self.evaluate_widened(a, b),
-        }
+        let mut distance = [0.0];
+        self.evaluate_rows(&a, &b, a.len(), &mut distance);
+        distance[0]
     }
 
-    fn evaluate_widened(self, a: Values<'_>, b: Values<'_>) -> f64 {
-        widened(a, 0, |a| widened(b, 1, |b| self.evaluate(a, b)))
+    /// Fills `out` from rows of `dim` values that lie end to end. A side of one row is repeated.
+    pub(super) fn evaluate_rows(self, a: &Values<'_>, b: &Values<'_>, dim: usize, out: &mut [f64]) {
+        match (a, b) {
+            (Values::F32(a), Values::F32(b)) => vectorised(self, a, b, dim, out),
+            (Values::F32(a), Values::F64(b)) => vectorised(self, a, b, dim, out),
+            (Values::F64(a), Values::F32(b)) => vectorised(self, a, b, dim, out),
+            (Values::F64(a), Values::F64(b)) => vectorised(self, a, b, dim, out),
+            (Values::U8(a), Values::U8(b)) if self == Metric::BitHamming => {
+                count_bits(a, b, dim, out)
+            }
+            _ => widened(*a, 0, |a| {
+                widened(*b, 1, |b| self.evaluate_rows(&a, &b, dim, out))
+            }),
+        }
     }
 
     /// Decides a pair for which the formula gave `unsure`, a NaN or an infinity.
     #[cold]
-    fn settle(self, a: Values<'_>, b: Values<'_>, unsure: f64) -> Result<Option<f64>> {
+    pub(super) fn settle(self, a: Values<'_>, b: Values<'_>, unsure: f64) -> Result<Option<f64>> {
         if !(self.is_valid(a) && self.is_valid(b)) {
             return Ok(None);
         }
@@ -115,7 +123,7 @@ impl Metric {
         }
         a.iter_mut().for_each(|value| *value /= a_scale);
         b.iter_mut().for_each(|value| *value /= b_scale);
-        let distance = vectorised(self, &a, &b);
+        let distance = self.evaluate(Values::F64(&a), Values::F64(&b));
         Ok(Some(if rescale == Rescale::Bilinear {
             distance * a_scale * b_scale
         } else {
@@ -131,8 +139,22 @@ pub(super) fn magnitude(values: &[f64]) -> f64 {
 }
 
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn vectorised<A: Float, B: Float>(metric: Metric, a: &[A], b: &[B]) -> f64 {
-    metric.formula(a, b)
+fn vectorised<A: Float, B: Float>(metric: Metric, a: &[A], b: &[B], dim: usize, out: &mut [f64]) {
+    for (index, distance) in out.iter_mut().enumerate() {
+        *distance = metric.formula(row_of(a, dim, index), row_of(b, dim, index));
+    }
+}
+
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vpopcntdq", "x86_64+avx2+popcnt"))]
+fn count_bits(a: &[u8], b: &[u8], dim: usize, out: &mut [f64]) {
+    for (index, distance) in out.iter_mut().enumerate() {
+        *distance = differing_bits(row_of(a, dim, index), row_of(b, dim, index));
+    }
+}
+
+#[inline(always)]
+fn row_of<T>(values: &[T], dim: usize, index: usize) -> &[T] {
+    &values[if values.len() == dim { 0 } else { index * dim }..][..dim]
 }
 
 /// Calls `read` with the row as `F32` or `F64`. Other types go through this thread's buffer number

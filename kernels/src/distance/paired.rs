@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Metric, gpu};
 use crate::Result;
-use crate::device::{Job, Stream};
+use crate::device::Job;
 use crate::vectors::{Values, Vectors};
 
 /// The rows of `left` against those of `right`. A side with one row is compared with every row of
@@ -32,17 +32,36 @@ impl<'a> Pairs<'a> {
 
     /// The distance of each pair, with NaN where a vector is invalid.
     pub fn distances(self, job: &Job, metric: Metric) -> Result<Vec<f64>> {
+        let metric = metric.simplest();
+        let mut distances = vec![f64::NAN; self.len()];
         let mut lengths = (0..self.len())
             .map(|index| self.get(index))
             .map(|(a, b)| a.len().min(b.len()));
-        let Some(dim) = lengths.find(|&dim| dim > 0 && metric.takes_dim(dim)) else {
-            return self.on_cpu(metric);
-        };
-        job.run(
-            self.saving(metric, dim),
-            |stream| self.on_gpu(stream, metric, dim),
-            || self.on_cpu(metric),
-        )
+        let mut done = None;
+        if let Some(dim) = lengths.find(|&dim| dim > 0 && metric.takes_dim(dim)) {
+            if let Some(stream) = job.place(self.saving(metric, dim))? {
+                match gpu::paired::distances(&stream, metric, self, dim, &mut distances) {
+                    Ok(()) => done = Some(dim),
+                    Err(error) => job.fall_back(error)?,
+                }
+            }
+            done = done.or_else(|| self.on_cpu(metric, dim, &mut distances));
+        }
+
+        // Either device leaves the pairs of other lengths, and those that may be invalid.
+        let is_dense = done.is_some_and(|dim| self.dense(dim).is_some());
+        for (index, distance) in distances.iter_mut().enumerate() {
+            if !(is_dense && distance.is_finite()) {
+                let (a, b) = self.get(index);
+                let settled = match done == Some(a.len()) && a.len() == b.len() {
+                    true if distance.is_finite() => continue,
+                    true => metric.settle(a, b, *distance),
+                    false => metric.distance(a, b),
+                };
+                *distance = settled?.unwrap_or(f64::NAN);
+            }
+        }
+        Ok(distances)
     }
 
     /// A thread reads a row faster than it can send it, so only heavy arithmetic gains.
@@ -50,27 +69,25 @@ impl<'a> Pairs<'a> {
         Duration::ZERO
     }
 
-    fn on_cpu(self, metric: Metric) -> Result<Vec<f64>> {
-        let mut distances = vec![0.0; self.len()];
-        for (index, distance) in distances.iter_mut().enumerate() {
-            let (a, b) = self.get(index);
-            *distance = metric.distance(a, b)?.unwrap_or(f64::NAN);
-        }
-        Ok(distances)
+    /// The values of both sides, if all their rows have the length `dim` and lie end to end.
+    fn dense(&self, dim: usize) -> Option<[Values<'a>; 2]> {
+        let values = |side: Vectors<'a>| Some(side.as_dense().filter(|dense| dense.1 == dim)?.0);
+        Some([values(self.left)?, values(self.right)?])
     }
 
-    /// The GPU takes the pairs of length `dim`. The CPU decides the others, and those that may be invalid.
-    fn on_gpu(self, stream: &Stream, metric: Metric, dim: usize) -> Result<Vec<f64>> {
-        let mut distances = vec![0.0; self.len()];
-        gpu::paired::distances(stream, metric, self, dim, &mut distances)?;
-        for (index, distance) in distances.iter_mut().enumerate() {
-            let (a, b) = self.get(index);
-            if a.len() != dim || b.len() != dim {
-                *distance = metric.distance(a, b)?.unwrap_or(f64::NAN);
-            } else if !(distance.is_finite() || metric.is_valid(a) && metric.is_valid(b)) {
-                *distance = f64::NAN;
-            }
+    /// Takes dense sides many rows at a time, and gives `dim` if they were so.
+    fn on_cpu(self, metric: Metric, dim: usize, distances: &mut [f64]) -> Option<usize> {
+        // Rows that are widened first should stay in the nearest cache.
+        const BLOCK_VALUES: usize = 2048;
+        let (sides, rows) = (self.dense(dim)?, BLOCK_VALUES.div_ceil(dim));
+        for (block, out) in distances.chunks_mut(rows).enumerate() {
+            let start = block * rows * dim;
+            let [a, b] = sides.map(|side| match side.len() == dim {
+                true => side,
+                false => side.slice(start..start + out.len() * dim),
+            });
+            metric.evaluate_rows(&a, &b, dim, out);
         }
-        Ok(distances)
+        Some(dim)
     }
 }

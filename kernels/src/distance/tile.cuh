@@ -19,6 +19,9 @@ template <class Word> struct TileOperand {
   }
 };
 
+#ifndef LIGHT_UNROLL
+#define LIGHT_UNROLL 8
+#endif
 namespace tile {
 
 // Starts to copy a slice to shared memory. Cards before Ampere copy through registers, at once.
@@ -70,38 +73,39 @@ __device__ __forceinline__ void distance_tile(TileOperand<Word> a, TileOperand<W
                                               u32 first_column, float p, Epilogue&& epilogue) {
   constexpr int DEPTH = DISTANCE_SLICE_BYTES / sizeof(Word);
   constexpr int ROWS = 32 / (M::SUMS * sizeof(Word));
-  constexpr int UNROLL = M::LIGHT ? DEPTH : 2;
+  constexpr int UNROLL = M::LIGHT ? LIGHT_UNROLL : 2;
   __shared__ alignas(16) Word stages[2][2][DEPTH][DISTANCE_TILE];
   const Shape shape = {float(a.dim), p};
   const u32 column = threadIdx.x % 16 * 4;
+  auto fetch = [&](u32 slice) {
+    tile::block_fetch(stages[slice % 2][0], a.at(first_row, slice * DEPTH));
+    tile::block_fetch(stages[slice % 2][1], b.at(first_column, slice * DEPTH));
+  };
 
 #pragma unroll 1
-  for (u32 row = threadIdx.x / 16 * ROWS; row < DISTANCE_TILE; row += 16 * ROWS) {
-    const Word *a_slice = a.at(first_row, 0), *b_slice = b.at(first_column, 0);
-    auto fetch = [&](u32 stage) {
-      tile::block_fetch(stages[stage][0], a_slice);
-      tile::block_fetch(stages[stage][1], b_slice);
-      a_slice += DEPTH * DISTANCE_TILE, b_slice += DEPTH * DISTANCE_TILE;
-    };
+  for (u32 pass = 0; pass < 8 / ROWS; pass++) {
+    const u32 row = (pass * 16 + threadIdx.x / 16) * ROWS;
     __syncthreads();
     fetch(0);
     Word sums[ROWS][8][M::SUMS] = {};
 #pragma unroll 1
-    for (u32 remaining = a.words / DEPTH, stage = 0; remaining; remaining--, stage ^= 1) {
+    for (u32 slice = 0; slice < a.words / DEPTH; slice++) {
       tile::block_wait();
-      if (remaining > 1) fetch(stage ^ 1);
+      if (slice + 1 < a.words / DEPTH) fetch(slice + 1);
 #pragma unroll UNROLL
       for (int k = 0; k < DEPTH; k++) {
-        const auto lefts = *(const tile::Run<Word, ROWS>*)&stages[stage][0][k][row];
+        const auto a_run = *(const tile::Run<Word, ROWS>*)&stages[slice % 2][0][k][row];
+        decltype(M::left(Word())) lefts[ROWS];
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) lefts[i] = M::left(a_run.words[i]);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-          const auto rights = *(const tile::Run<Word, 4>*)&stages[stage][1][k][column + 64 * half];
+          const auto b_run = *(const tile::Run<Word, 4>*)&stages[slice % 2][1][k][column + 64 * half];
 #pragma unroll
-          for (int i = 0; i < ROWS; i++) {
+          for (int j = 0; j < 4; j++) {
+            const auto right = M::right(b_run.words[j]);
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-              M::step(sums[i][4 * half + j], M::left(lefts.words[i]), M::right(rights.words[j]), shape);
-            }
+            for (int i = 0; i < ROWS; i++) M::step(sums[i][4 * half + j], lefts[i], right, shape);
           }
         }
       }

@@ -30,6 +30,12 @@ pub(super) struct Cells {
 }
 
 pub(super) fn tiled_program(format: TileFormat) -> Program {
+    if let Ok(o) = std::env::var("TUNE") {
+        return o.split(' ').fold(
+            format.specialise(Program::new(&TILED)).define("RUN", RUN),
+            Program::option,
+        );
+    } // TUNE
     format.specialise(Program::new(&TILED)).define("RUN", RUN)
 }
 

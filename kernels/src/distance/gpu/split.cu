@@ -56,7 +56,7 @@ struct Distances {
   __device__ Strip strip(u32 index) const { return grid.strip(index); }
   __device__ void begin(u32 first) { row = first, own[0] = a_sizes[row], own[1] = a_sizes[row + 8]; }
   __device__ void load(u32 column) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(b_sizes + (column & -TILE_COLUMNS) + lane_id() * 8));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(b_sizes + column / TILE_COLUMNS * TILE_COLUMNS + lane_id() * 8));
   }
   __device__ void end() {}
 
