@@ -17,12 +17,14 @@ from contextlib import closing
 from fnmatch import fnmatch
 from pathlib import Path
 
+import distance
 import percentile
 from engines import PARTITIONS
 from harness import ENGINES, MB, Bench, Job, Options, Report, Table
 
 CAPABILITIES = {
     "percentile": percentile.jobs,
+    "distance": distance.jobs,
 }
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -12,6 +12,7 @@ use crate::config::{SETTINGS, Settings};
 fn table_functions() -> Vec<Documentation> {
     vec![
         crate::status::documentation(),
+        crate::planner::catalog::documentation(),
         crate::distance::pairwise::documentation(),
     ]
 }

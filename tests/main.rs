@@ -1,6 +1,7 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
 mod percentile;
+mod distance;
 mod session;
 mod shell;
 mod sql;
@@ -11,6 +12,7 @@ use suite::Suite;
 fn main() {
     let mut suite = Suite::new();
     percentile::add(&mut suite);
+    distance::add(&mut suite);
     session::add(&mut suite);
     shell::add(&mut suite);
     sql::add(&mut suite);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use datafusion::arrow::datatypes::Field;
 use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::planner::RelationPlannerContext;
@@ -14,14 +15,14 @@ use super::{Options, TableFunction, catalog};
 
 /// Each method takes the argument of a parameter or an option, by its name.
 pub(crate) struct Call<'a> {
-    function: &'static str,
+    function: &'a dyn TableFunction,
     arguments: BTreeMap<&'static str, ast::Expr>,
     context: &'a mut dyn RelationPlannerContext,
 }
 
 impl<'a> Call<'a> {
     pub(super) fn bind(
-        function: &dyn TableFunction,
+        function: &'a dyn TableFunction,
         given: Vec<FunctionArg>,
         context: &'a mut dyn RelationPlannerContext,
     ) -> Result<Self> {
@@ -92,7 +93,7 @@ impl<'a> Call<'a> {
                 usage()
             ),
             None => Ok(Self {
-                function: name,
+                function,
                 arguments,
                 context,
             }),
@@ -109,7 +110,7 @@ impl<'a> Call<'a> {
             other => vec![identifier(&other).ok_or_else(|| {
                 plan_datafusion_err!(
                     "{} needs a table's name, a file's path or a subquery in parentheses as {parameter}, but got {other}",
-                    self.function
+                    self.function.name()
                 )
             })?],
         };
@@ -149,7 +150,7 @@ impl<'a> Call<'a> {
             Some(name) => Ok(self.context.normalize_ident(name)),
             None => plan_err!(
                 "{} needs a name as {option}, but got {argument}",
-                self.function
+                self.function.name()
             ),
         };
         self.arguments.remove(option).map(name).transpose()
@@ -157,27 +158,30 @@ impl<'a> Call<'a> {
 
     /// Takes all the arguments that are left, which must be constants or parameters.
     pub fn options(&mut self) -> Result<Options> {
-        let mut options = Options::new(self.function);
+        let mut options = Options::new(self.function.name());
         for (name, argument) in std::mem::take(&mut self.arguments) {
             if let ast::Expr::Identifier(word) = &argument {
                 return plan_err!(
                     "{} needs a value as {name}: for text, write '{}'",
-                    self.function,
+                    self.function.name(),
                     word.value
                 );
             }
-            options = options.with(
-                name,
-                self.context.sql_to_expr(argument, &DFSchema::empty())?,
-            );
+            let mut value = self.context.sql_to_expr(argument, &DFSchema::empty())?;
+            if let Expr::Placeholder(parameter) = &mut value {
+                let field = Field::new("", self.function.option_type(name), true);
+                parameter.field.get_or_insert(field.into());
+            }
+            options = options.with(name, value);
         }
         Ok(options)
     }
 
     fn take(&mut self, parameter: &str) -> Result<ast::Expr> {
         let argument = self.arguments.remove(parameter);
-        argument
-            .ok_or_else(|| plan_datafusion_err!("{} lacks its argument {parameter}", self.function))
+        argument.ok_or_else(|| {
+            plan_datafusion_err!("{} lacks its argument {parameter}", self.function.name())
+        })
     }
 
     fn over(&mut self, argument: ast::Expr, relation: &LogicalPlan) -> Result<Expr> {

@@ -14,11 +14,22 @@ use datafusion::common::{TableReference, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::planner::RelationPlannerContext;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::logical_expr::{
+    DocSection, Documentation, Expr, LogicalPlan, LogicalPlanBuilder, lit,
+};
 use datafusion::sql::sqlparser::ast::{ObjectName, TableFactor};
 use futures::FutureExt;
 
 const LOOKUP: &str = "cuda_table";
+
+pub(crate) fn documentation() -> Documentation {
+    let section = DocSection {
+        label: "Internal",
+        ..DocSection::default()
+    };
+    let description = "Returns the rows of a table. The table functions use it to look up the relations that they are given by name.";
+    Documentation::builder(section, description, "cuda_table(catalog, schema, table)").build()
+}
 
 pub(super) fn register(builder: &mut SessionStateBuilder) {
     let function = TableFunction::new(LOOKUP.to_owned(), Arc::new(Lookup));

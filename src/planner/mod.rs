@@ -4,7 +4,7 @@
 //! node's [`Operation`] becomes an execution plan once its [`Options`] have their values.
 
 mod call;
-mod catalog;
+pub(crate) mod catalog;
 mod node;
 mod options;
 mod physical;
@@ -12,6 +12,7 @@ mod physical;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::DataType;
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::LogicalPlan;
@@ -33,6 +34,16 @@ pub(crate) trait TableFunction: Debug + Send + Sync + 'static {
 
     /// The arguments that may follow, by name or in this order.
     fn options(&self) -> &'static [&'static str];
+
+    /// The type of a `$parameter` given as `option`. `PREPARE` must know every parameter's, or none.
+    fn option_type(&self, option: &str) -> DataType {
+        match option {
+            "metric" | "algorithm" | "precision" => DataType::Utf8,
+            "k" => DataType::Int64,
+            "keep_unmatched" | "include_self" => DataType::Boolean,
+            _ => DataType::Float64,
+        }
+    }
 
     fn plan(&self, call: &mut Call<'_>) -> Result<LogicalPlan>;
 }
