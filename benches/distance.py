@@ -55,10 +55,10 @@ def jobs(options: Options) -> Iterator[Job | Report]:
     for name in ("d128", "d768"):
         yield scan(Vectors(name, rows, options.seed))
     weights = Weights(min(rows, MATRIX_ROWS), options.seed)
-    for metric in ("l2", "cosine", "l1", "jensen_shannon"):
+    for metric in ("l2", "cosine", "l1"):
         yield matrix(weights, metric)
     many = Weights(rows, options.seed)
-    for metric in ("l2", "canberra", "hellinger", "jensen_shannon", "kl", "minkowski"):
+    for metric in ("l2", "canberra", "kl", "jensen_shannon"):
         yield total(many, metric)
     few = Weights(min(rows, METRIC_ROWS), options.seed)
     yield Report("metrics", [], partial(one_thread, few))
@@ -191,7 +191,7 @@ def total(data: Weights, metric: str) -> Job:
     """A scalar function over a whole table: this shows where the GPU pays."""
     table = data.table("v")
     distance = call(metric, data.query, "v")
-    sql = f"SELECT id, d FROM (SELECT id, {distance} AS d FROM {table.name}) ORDER BY id + d LIMIT 100"
+    sql = f"SELECT id, {distance} AS d FROM {table.name} ORDER BY d LIMIT 100"
 
     def check(answer: pa.Table, _: Bench) -> str:
         exact = reference(metric, data.query, data.values[answer["id"].to_numpy()])

@@ -107,6 +107,17 @@ impl VectorColumn {
             Ok(Self::new(Element::U8, values.clone(), spans, array.nulls()))
         };
         match array.data_type() {
+            DataType::FixedSizeList(_, dim @ 1..)
+                if array.null_count() == 0
+                    && array.as_fixed_size_list().values().logical_null_count() == 0 =>
+            {
+                let (element, values) = stored(array.as_fixed_size_list().values())?;
+                Ok(Self {
+                    element,
+                    values,
+                    layout: Layout::Dense(*dim as usize),
+                })
+            }
             DataType::FixedSizeList(_, dim) => Self::of_list(
                 array,
                 array.as_fixed_size_list().values(),
@@ -155,24 +166,22 @@ impl VectorColumn {
     }
 
     fn of_list(list: &dyn Array, items: &ArrayRef, mut spans: Vec<Span>) -> Result<Self> {
-        let (data_type, element) = stored_type(items.data_type())
-            .ok_or_else(|| internal_datafusion_err!("{} is not a vector", list.data_type()))?;
         // A slice of a list still holds the items of the whole.
         let used = || spans.iter().filter(|span| span.len > 0);
         let first = used().map(|span| span.start).min().unwrap_or(0);
         let end = used().map(|span| span.start + span.len).max().unwrap_or(0);
-        let items = cast(&items.slice(first, end - first), &data_type)?.to_data();
-        let holes = items.nulls().filter(|nulls| nulls.null_count() > 0);
+        let items = items.slice(first, end - first);
+        let holes = items.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         for span in &mut spans {
             span.start = span.start.clamp(first, end) - first;
-            if holes.is_some_and(|holes| holes.slice(span.start, span.len).null_count() > 0) {
+            if holes
+                .as_ref()
+                .is_some_and(|holes| holes.slice(span.start, span.len).null_count() > 0)
+            {
                 span.len = 0;
             }
         }
-        let values = items.buffers()[0].slice_with_length(
-            items.offset() * element.size(),
-            items.len() * element.size(),
-        );
+        let (element, values) = stored(&items)?;
         Ok(Self::new(element, values, spans, list.nulls()))
     }
 
@@ -243,6 +252,17 @@ impl VectorColumn {
                 Layout::Ragged(spans) => size_of_val(&**spans),
             }
     }
+}
+
+/// The memory of a list's items.
+fn stored(items: &ArrayRef) -> Result<(Element, Buffer)> {
+    let (data_type, element) = stored_type(items.data_type())
+        .ok_or_else(|| internal_datafusion_err!("a vector cannot hold {}", items.data_type()))?;
+    let (items, size) = (cast(items, &data_type)?.to_data(), element.size());
+    Ok((
+        element,
+        items.buffers()[0].slice_with_length(items.offset() * size, items.len() * size),
+    ))
 }
 
 fn between<O: OffsetSizeTrait>(offsets: &OffsetBuffer<O>) -> Vec<Span> {

@@ -89,8 +89,9 @@ async fn layouts(device: Device) -> Result {
             (4, &[Some(16.0)]),
         ] {
             register(&context, "t", array.slice(start, expected.len()))?;
-            let found = query(&context, "SELECT l1_distance(v, [0, 0]) FROM t ORDER BY id").await?;
+            let found = query(&context, "SELECT l1_distance(v, [0, 0]), l1_distance(to_vector(v), [0, 0]) FROM t ORDER BY id").await?;
             assert_eq!(doubles(found.column(0)), expected, "{}", array.data_type());
+            assert_eq!(doubles(found.column(1)), expected, "{}", array.data_type());
             let sql = "SELECT unnest(distances)::DOUBLE FROM pairwise_distances((SELECT [0, 0] AS v), v, t, v, id, 'l1')";
             assert_eq!(
                 doubles(query(&context, sql).await?.column(0)),

@@ -1,22 +1,21 @@
-//! Times a 16,384 x 16,384 distance matrix at 256 dimensions, with rows and result on the GPU, and
-//! one pair on one CPU thread. Arguments choose metrics by name; `--seed=N` changes the rows.
+//! Times a 16,384 x 16,384 distance matrix at 256 dimensions, with rows and result on the GPU.
+//! Arguments choose metrics by name; `--seed=N` changes the rows.
 //!
-//! A matrix's time includes preparing both operands and refining. A sample of cells is checked first.
+//! The time includes preparing both operands and refining. A sample of cells is checked first.
 
-use std::hint::black_box;
 use std::time::Instant;
 
 use datafusion_cuda_kernels::Result;
 use datafusion_cuda_kernels::device::{Job, Placement, Stream};
 use datafusion_cuda_kernels::distance::gpu::{DeviceRows, Method, Operand};
-use datafusion_cuda_kernels::distance::{Metric, Order, Pairs, centre};
-use datafusion_cuda_kernels::vectors::{Matrix, Values, Vectors};
+use datafusion_cuda_kernels::distance::{Metric, Order, centre};
+use datafusion_cuda_kernels::vectors::{Matrix, Values};
 use rand::prelude::*;
 use rand_distr::StandardNormal;
 
 const ROWS: usize = 16_384;
 const DIM: usize = 256;
-const RUNS: usize = 5;
+const RUNS: usize = 7;
 
 fn main() -> Result<()> {
     let (flags, names): (Vec<_>, Vec<_>) = std::env::args()
@@ -27,36 +26,24 @@ fn main() -> Result<()> {
         .find_map(|flag| flag.strip_prefix("--seed=")?.parse().ok());
     let mut rng = StdRng::seed_from_u64(seed.unwrap_or(0));
     let (uniform, clustered) = (uniform(&mut rng), clustered(&mut rng));
-    let stream = Job::on(Placement::Gpu)
-        .stream()
-        .inspect_err(|error| println!("{error}"))
-        .ok();
+    let stream = Job::on(Placement::Gpu).stream()?;
 
     println!(
-        "{:<18}{:>12}{:>12}{:>12}{:>12}{:>12}",
-        "metric", "CPU ns/pair", "uniform ms", "worst error", "clusters ms", "worst error"
+        "{:<18}  uniform ms worst error clusters ms worst error",
+        "metric"
     );
     for &metric in Metric::ALL
         .iter()
         .chain(&[Metric::Minkowski(Order::new(2.5)?)])
     {
-        if !(names.is_empty() || names.iter().any(|name| name == metric.name())) {
-            continue;
+        if names.is_empty() || names.iter().any(|name| name == metric.name()) {
+            print!("{:<18}", metric.to_string());
+            for values in [&uniform, &clustered] {
+                let (millis, error) = matrix_millis(&stream, metric, &rows_for(metric, values))?;
+                print!("{millis:>12.2}{error:>12.1e}");
+            }
+            println!();
         }
-        let sets = [&uniform, &clustered].map(|values| rows_for(metric, values));
-        print!(
-            "{:<18}{:>12.1}",
-            metric.to_string(),
-            pair_nanos(metric, sets[0].vectors())?
-        );
-        for (stream, rows) in stream
-            .iter()
-            .flat_map(|stream| sets.iter().map(move |rows| (stream, rows)))
-        {
-            let (millis, error) = matrix_millis(stream, metric, rows)?;
-            print!("{millis:>12.2}{error:>12.1e}");
-        }
-        println!();
     }
     Ok(())
 }
@@ -107,22 +94,6 @@ fn median_seconds(mut run: impl FnMut() -> Result<()>) -> Result<f64> {
     }
     times.sort_by(f64::total_cmp);
     Ok(times[RUNS / 2])
-}
-
-/// The rows stay in the cache, so this is the arithmetic alone.
-fn pair_nanos(metric: Metric, rows: Vectors<'_>) -> Result<f64> {
-    const SIDE: usize = 500;
-    let (job, left) = (Job::on(Placement::Cpu), rows.slice(0..SIDE));
-    let against = |row: usize| {
-        let pairs = Pairs {
-            left,
-            right: rows.slice(row..row + 1),
-        };
-        pairs
-            .distances(&job, metric)
-            .map(|found| _ = black_box(found))
-    };
-    Ok(median_seconds(|| (SIDE..SIDE + 10).try_for_each(against))? * 1e9 / (10 * SIDE) as f64)
 }
 
 /// The rows against themselves in reverse: the time, and the worst relative error of the sample.

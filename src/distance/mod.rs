@@ -4,6 +4,7 @@ mod call;
 mod function;
 pub(crate) mod pairwise;
 mod rewrite;
+mod sort_keys;
 mod to_vector;
 
 use std::sync::Arc;
@@ -40,6 +41,10 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
         .analyzer()
         .get_or_insert_default()
         .add_function_rewrite(Arc::new(rewrite::ChooseFunctions));
+    builder
+        .optimizer_rules()
+        .get_or_insert_default()
+        .push(Arc::new(sort_keys::ProjectSortKeys));
     planner::add_table_function(builder, pairwise::PairwiseDistances);
 }
 

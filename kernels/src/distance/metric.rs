@@ -80,7 +80,7 @@ const PLAIN: Definition = Definition {
     embedding: None,
     word: Word::Value,
     dim: None,
-    nanos: 0.2,
+    nanos: 0.3,
 };
 const SET: Definition = Definition {
     word: Word::Packed(32),
@@ -89,7 +89,7 @@ const SET: Definition = Definition {
 const DISTRIBUTION: Definition = Definition {
     domain: Domain::Weights,
     rescale: Rescale::Apart,
-    nanos: 2.0,
+    nanos: 3.5,
     ..PLAIN
 };
 
@@ -147,9 +147,9 @@ metrics! {
     /// The largest difference, max |a − b|.
     Chebyshev = chebyshev, PLAIN;
     /// The p-th root of Σ|a − b|ᵖ, for any p above 0 or infinity.
-    Minkowski(p: Order = Order(3f64.to_bits())) = minkowski, Definition { nanos: 2.0, ..PLAIN };
+    Minkowski(p: Order = Order(3f64.to_bits())) = minkowski, Definition { nanos: 3.5, ..PLAIN };
     /// Σ|a − b| / (|a| + |b|), where 0 / 0 counts as 0.
-    Canberra = canberra, Definition { nanos: 0.8, ..PLAIN };
+    Canberra = canberra, Definition { nanos: 0.9, ..PLAIN };
     /// ‖√a − √b‖ / √2, after each vector is scaled to sum 1.
     Hellinger = hellinger, Definition { embedding: Some(Embedding::Root), ..DISTRIBUTION };
     /// One minus the cosine of the angle between the vectors.
@@ -175,9 +175,9 @@ metrics! {
     /// The fraction of positions that are not non-zero in both vectors.
     RussellRao = russell_rao, SET;
     /// The angle between two points on a sphere, each a latitude and a longitude in radians.
-    Haversine = haversine, Definition { word: Word::Double, dim: Some(2), nanos: 25.0, ..PLAIN };
+    Haversine = haversine, Definition { word: Word::Double, dim: Some(2), nanos: 20.0, ..PLAIN };
     /// The number of bits that differ between two strings of bytes.
-    BitHamming = bit_hamming, Definition { word: Word::Packed(4), nanos: 0.03, ..PLAIN };
+    BitHamming = bit_hamming, Definition { word: Word::Packed(4), nanos: 0.05, ..PLAIN };
     /// Minus the inner product, −Σa·b.
     Dot = dot, Definition { rescale: Rescale::Bilinear, ..PLAIN };
 }

@@ -35,6 +35,7 @@ template <class T, int LANES> struct Vector {
 
   // Calls `visit` with this lane's share of the positions.
   template <class F> __device__ void each(F visit) const {
+#pragma unroll 4
     for (u32 k = lane_id() % LANES; k < dim; k += LANES) visit(k);
   }
   __device__ static double total(double part) {

@@ -50,6 +50,13 @@ impl<'a> Pairs<'a> {
 
         // Either device leaves the pairs of other lengths, and those that may be invalid.
         let is_dense = done.is_some_and(|dim| self.dense(dim).is_some());
+        if is_dense
+            && distances
+                .iter()
+                .fold(true, |all, distance| all & distance.is_finite())
+        {
+            return Ok(distances);
+        }
         for (index, distance) in distances.iter_mut().enumerate() {
             if !(is_dense && distance.is_finite()) {
                 let (a, b) = self.get(index);
@@ -64,9 +71,18 @@ impl<'a> Pairs<'a> {
         Ok(distances)
     }
 
-    /// A thread reads a row faster than it can send it, so only heavy arithmetic gains.
-    fn saving(&self, _metric: Metric, _dim: usize) -> Duration {
-        Duration::ZERO
+    /// Light formulas take less time than sending their rows does, so only heavy ones gain. Every
+    /// core is taken to be making such a call, and so to share the bus.
+    fn saving(&self, metric: Metric, dim: usize) -> Duration {
+        const CALL_NANOS: f64 = 150e3;
+        const THREAD_BYTES_PER_NANO: f64 = 6.0;
+        const BUS_BYTES_PER_NANO: f64 = 35.0;
+        let threads = rayon::current_num_threads() as f64;
+        let sides = [self.left, self.right].map(|side| side.len() * dim * side.element().size());
+        let bytes = (sides[0] + sides[1] + self.len() * size_of::<f64>()) as f64;
+        let gpu = CALL_NANOS + bytes / THREAD_BYTES_PER_NANO.min(BUS_BYTES_PER_NANO / threads);
+        let cpu = self.len() as f64 * metric.cpu_nanos(dim);
+        Duration::from_nanos(((cpu - gpu) / threads) as u64)
     }
 
     /// The values of both sides, if all their rows have the length `dim` and lie end to end.

@@ -19,24 +19,22 @@ template <class Word> struct TileOperand {
   }
 };
 
-#ifndef LIGHT_UNROLL
-#define LIGHT_UNROLL 8
-#endif
 namespace tile {
 
-// Starts to copy a slice to shared memory. Cards before Ampere copy through registers, at once.
-__device__ __forceinline__ void block_fetch(void* to, const void* from) {
-#pragma unroll
-  for (u32 i = 0; i < DISTANCE_SLICE_BYTES * DISTANCE_TILE / 16; i += DISTANCE_THREADS) {
-    uint4* target = (uint4*)to + i + threadIdx.x;
-    const uint4* source = (const uint4*)from + i + threadIdx.x;
+// Starts to copy a slice to shared memory. `share` is the thread's first piece of the group. Cards
+// before Ampere copy through registers, at once.
+__device__ __forceinline__ void block_fetch(void* to, const uint4* share, u32 slice) {
+  static_assert(DISTANCE_SLICE_BYTES * DISTANCE_TILE == 2 * 16 * DISTANCE_THREADS, "two pieces for each thread");
+  uint4* target = (uint4*)to + threadIdx.x;
+  const uint4* source = share + u64(slice) * (2 * DISTANCE_THREADS);
 #if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(target)), "l"(source)
-                 : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;"
+               :
+               : "r"((u32)__cvta_generic_to_shared(target)), "l"(source), "n"(16 * DISTANCE_THREADS)
+               : "memory");
 #else
-    *target = *source;
+  target[0] = source[0], target[DISTANCE_THREADS] = source[DISTANCE_THREADS];
 #endif
-  }
 }
 
 __device__ __forceinline__ void block_wait() {
@@ -73,18 +71,21 @@ __device__ __forceinline__ void distance_tile(TileOperand<Word> a, TileOperand<W
                                               u32 first_column, float p, Epilogue&& epilogue) {
   constexpr int DEPTH = DISTANCE_SLICE_BYTES / sizeof(Word);
   constexpr int ROWS = 32 / (M::SUMS * sizeof(Word));
-  constexpr int UNROLL = M::LIGHT ? LIGHT_UNROLL : 2;
+  constexpr int UNROLL = M::LIGHT ? DEPTH : 2;
   __shared__ alignas(16) Word stages[2][2][DEPTH][DISTANCE_TILE];
   const Shape shape = {float(a.dim), p};
-  const u32 column = threadIdx.x % 16 * 4;
+  // A warp covers 4 x 8 threads, so that each of its loads reads at most 128 distinct bytes.
+  const u32 column = (threadIdx.x % 8 + warp_id() % 2 * 8) * 4, band = lane_id() / 8 + warp_id() / 2 * 4;
+  const uint4* a_share = (const uint4*)a.at(first_row, 0) + threadIdx.x;
+  const uint4* b_share = (const uint4*)b.at(first_column, 0) + threadIdx.x;
   auto fetch = [&](u32 slice) {
-    tile::block_fetch(stages[slice % 2][0], a.at(first_row, slice * DEPTH));
-    tile::block_fetch(stages[slice % 2][1], b.at(first_column, slice * DEPTH));
+    tile::block_fetch(stages[slice % 2][0], a_share, slice);
+    tile::block_fetch(stages[slice % 2][1], b_share, slice);
   };
 
 #pragma unroll 1
   for (u32 pass = 0; pass < 8 / ROWS; pass++) {
-    const u32 row = (pass * 16 + threadIdx.x / 16) * ROWS;
+    const u32 row = (pass * 16 + band) * ROWS;
     __syncthreads();
     fetch(0);
     Word sums[ROWS][8][M::SUMS] = {};
@@ -101,11 +102,13 @@ __device__ __forceinline__ void distance_tile(TileOperand<Word> a, TileOperand<W
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const auto b_run = *(const tile::Run<Word, 4>*)&stages[slice % 2][1][k][column + 64 * half];
+          decltype(M::right(Word())) rights[4];
 #pragma unroll
-          for (int j = 0; j < 4; j++) {
-            const auto right = M::right(b_run.words[j]);
+          for (int j = 0; j < 4; j++) rights[j] = M::right(b_run.words[j]);
 #pragma unroll
-            for (int i = 0; i < ROWS; i++) M::step(sums[i][4 * half + j], lefts[i], right, shape);
+          for (int i = 0; i < ROWS; i++) {
+#pragma unroll
+            for (int j = 0; j < 4; j++) M::step(sums[i][4 * half + j], lefts[i], rights[j], shape);
           }
         }
       }

@@ -14,15 +14,14 @@ struct Cells {
   // Writes the cells that exist, of four from a multiple of 4. The stores stream past the cache,
   // which is better spent on the operands.
   __device__ __forceinline__ void store(u32 row, u32 column, const float (&cells)[4]) const {
-    if (row >= rows || column >= columns) return;
-    if (columns % 4 == 0) {
-      __stcs((float4*)at(row, column), make_float4(cells[0], cells[1], cells[2], cells[3]));
-    } else {
+    const bool exists = row < rows && column < columns;
+    const bool unsure = isnan(cells[0] + cells[1] + cells[2] + cells[3]);
+    if (exists && columns % 4 == 0) __stcs((float4*)at(row, column), {cells[0], cells[1], cells[2], cells[3]});
+    if (!exists || (columns % 4 == 0 && !unsure)) return;
 #pragma unroll
-      for (u32 i = 0; i < 4; i++) {
-        if (column + i < columns) at(row, column)[i] = cells[i];
-      }
+    for (u32 i = 0; i < 4; i++) {
+      if (columns % 4 && column + i < columns) at(row, column)[i] = cells[i];
     }
-    if (isnan(cells[0] + cells[1] + cells[2] + cells[3])) flags[u64(row) * runs() + column / RUN] = 1;
+    if (unsure) flags[u64(row) * runs() + column / RUN] = 1;
   }
 };

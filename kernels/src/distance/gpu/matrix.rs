@@ -30,17 +30,13 @@ pub(super) struct Cells {
 }
 
 pub(super) fn tiled_program(format: TileFormat) -> Program {
-    if let Ok(o) = std::env::var("TUNE") {
-        return o.split(' ').fold(
-            format.specialise(Program::new(&TILED)).define("RUN", RUN),
-            Program::option,
-        );
-    } // TUNE
     format.specialise(Program::new(&TILED)).define("RUN", RUN)
 }
 
 pub(super) fn refine_program(metric: Metric, elements: [Element; 2], dim: usize) -> Program {
-    pair_program(&REFINE, metric, elements, dim).define("RUN", RUN)
+    pair_program(&REFINE, metric, elements, dim)
+        .define("BLOCK", BLOCK)
+        .define("RUN", RUN)
 }
 
 /// The fast kernel of a matrix.

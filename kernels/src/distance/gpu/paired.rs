@@ -36,7 +36,7 @@ pub fn distances(
             } else {
                 (index * chunk, out.len(), dim)
             };
-            let rows = DeviceRows::upload(stream, side.element(), (rows, dim), |row| {
+            let rows = DeviceRows::upload_alone(stream, side.element(), (rows, dim), |row| {
                 side.row(first + row)
             });
             rows.map(|rows| (rows, stride as u64))

@@ -1,7 +1,7 @@
 //! Vectors on the device, as the user gave them.
 
 use crate::Result;
-use crate::device::{Buffer, DevicePtr, Stream};
+use crate::device::{Appender, Buffer, DevicePtr, Stream};
 use crate::vectors::{Element, Values};
 
 /// Rows of one length and element type, end to end in device memory.
@@ -22,28 +22,26 @@ impl DeviceRows {
     ) -> Result<Self> {
         let row_bytes = dim * element.size();
         let bytes = stream.alloc(rows * row_bytes)?;
-        stream.upload_with(
-            &bytes,
-            0..bytes.len(),
-            row_bytes,
-            |start, mut slab: &mut [u8]| {
-                let (mut index, mut offset) = (start / row_bytes, start % row_bytes);
-                while let Some(part) = slab
-                    .split_off_mut(..slab.len().min(row_bytes - offset))
-                    .filter(|part| !part.is_empty())
-                {
-                    match row(index).bytes() {
-                        source if source.len() == row_bytes => {
-                            part.copy_from_slice(&source[offset..][..part.len()])
-                        }
-                        _ => part.fill(0),
-                    }
-                    (index, offset) = (index + 1, 0);
-                }
-            },
-        )?;
+        stream.upload_with(&bytes, 0..bytes.len(), row_bytes, gather(row_bytes, row))?;
         Ok(Self {
             bytes,
+            element,
+            dim,
+        })
+    }
+
+    /// As [`Self::upload`], on this thread alone: for callers that keep the other cores busy.
+    pub fn upload_alone<'a>(
+        stream: &Stream,
+        element: Element,
+        (rows, dim): (usize, usize),
+        row: impl Fn(usize) -> Values<'a>,
+    ) -> Result<Self> {
+        let row_bytes = dim * element.size();
+        let mut appender = Appender::new(stream.alloc(rows * row_bytes)?);
+        appender.append(rows * row_bytes, gather(row_bytes, row))?;
+        Ok(Self {
+            bytes: appender.finish()?,
             element,
             dim,
         })
@@ -64,5 +62,22 @@ impl DeviceRows {
     /// The address of the first value.
     pub fn start(&self) -> DevicePtr {
         self.bytes.at(0)
+    }
+}
+
+/// Fills a piece of the rows' bytes, which may start and end inside a row.
+fn gather<'a>(row_bytes: usize, row: impl Fn(usize) -> Values<'a>) -> impl Fn(usize, &mut [u8]) {
+    move |start, mut piece| {
+        let (mut index, mut offset) = (start / row_bytes, start % row_bytes);
+        while !piece.is_empty() {
+            let (part, rest) = piece.split_at_mut(piece.len().min(row_bytes - offset));
+            match row(index).bytes() {
+                source if source.len() == row_bytes => {
+                    part.copy_from_slice(&source[offset..][..part.len()])
+                }
+                _ => part.fill(0),
+            }
+            (piece, index, offset) = (rest, index + 1, 0);
+        }
     }
 }

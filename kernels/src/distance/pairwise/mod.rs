@@ -73,7 +73,9 @@ impl<B: Rows> Pairwise<B> {
 
     pub fn distances(&mut self, job: &Job, queries: Vectors<'_>) -> Result<Distances> {
         let valid = validate(self.metric, &queries, &mut self.dim)?;
-        let mut cells = vec![0.0; valid.len() * self.valid.len()];
+        // One thread would take longer to clear a large matrix than the GPU takes to fill it.
+        let zeros = rayon::iter::repeat_n(0.0, valid.len() * self.valid.len());
+        let mut cells: Vec<f32> = zeros.with_min_len(1 << 18).collect();
         if let (Some(queries), Some(base)) = (
             Valid::new(&queries, &valid),
             Valid::new(&self.base, &self.valid),
