@@ -1,7 +1,7 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
-mod percentile;
 mod distance;
+mod percentile;
 mod session;
 mod shell;
 mod sql;

@@ -7,7 +7,7 @@ use super::Metric;
 use super::formulas::differing_bits;
 use super::metric::{Domain, Rescale};
 use super::simd::{Float, largest};
-use crate::vectors::{Values, Vectors};
+use crate::vectors::Values;
 use crate::{Error, Result};
 
 impl Metric {
@@ -41,19 +41,6 @@ impl Metric {
             Domain::NonConstant => min != max,
             Domain::Weights => min >= 0.0 && max > 0.0,
         }
-    }
-
-    /// Says which rows are valid, and checks that those have the length `dim`. The first valid row
-    /// sets `dim` if it is `None`.
-    pub fn validate(self, vectors: Vectors<'_>, dim: &mut Option<usize>) -> Result<Vec<bool>> {
-        let check = |row: Values<'_>| {
-            let valid = self.is_valid(row);
-            if valid {
-                self.check_lengths(row.len(), *dim.get_or_insert(row.len()))?;
-            }
-            Ok(valid)
-        };
-        vectors.rows().map(check).collect()
     }
 
     /// Checks that valid vectors of the lengths `a` and `b` can be compared.

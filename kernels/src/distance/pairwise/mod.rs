@@ -97,7 +97,7 @@ impl<B: Rows> Pairwise<B> {
     }
 }
 
-/// [`Metric::validate`] on all threads.
+/// Says which rows are valid, and checks that those have the length `dim`, which the first one sets.
 fn validate(metric: Metric, rows: &dyn Rows, dim: &mut Option<usize>) -> Result<Vec<bool>> {
     let indices = (0..rows.count()).into_par_iter().with_min_len(1024);
     let valid: Vec<bool> = indices
