@@ -7,6 +7,7 @@ pub mod device;
 pub mod digest;
 pub mod distance;
 mod error;
+pub mod neighbors;
 pub mod primitives;
 pub mod vectors;
 
@@ -18,6 +19,7 @@ pub fn programs() -> Vec<device::Program> {
         // One line for each module that has kernels.
         distance::gpu::programs(),
         digest::programs(),
+        neighbors::programs(),
     ];
     lists.concat()
 }

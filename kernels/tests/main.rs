@@ -3,6 +3,7 @@
 mod device;
 mod digest;
 mod distance;
+mod neighbors;
 mod product;
 mod suite;
 
@@ -14,6 +15,7 @@ fn main() {
     device::add(&mut suite);
     digest::add(&mut suite);
     distance::add(&mut suite);
+    neighbors::add(&mut suite);
     product::add(&mut suite);
     suite.run();
 }

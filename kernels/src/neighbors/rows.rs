@@ -1,0 +1,170 @@
+//! One side of a search: rows that lie in several batches, numbered in the caller's order.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::distance::Metric;
+use crate::vectors::{Element, Values, Vectors};
+
+/// Borrowed rows, read where they lie.
+#[derive(Debug, Clone)]
+pub struct Rows<'a> {
+    parts: Vec<Vectors<'a>>,
+    /// The index of each part's first row, and then the total.
+    starts: Vec<usize>,
+    order: Option<&'a [u32]>,
+    /// The rows in view, as indices into `order`, or else into the parts.
+    window: Range<usize>,
+}
+
+impl<'a> Rows<'a> {
+    /// The rows of `parts`, end to end.
+    ///
+    /// # Panics
+    /// If the parts' element types differ.
+    pub fn new(parts: impl IntoIterator<Item = Vectors<'a>>) -> Self {
+        let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
+        assert!(
+            parts
+                .iter()
+                .all(|part| part.element() == parts[0].element())
+        );
+        let mut starts = vec![0];
+        for part in &parts {
+            starts.push(starts[starts.len() - 1] + part.len());
+        }
+        Self {
+            window: 0..starts[parts.len()],
+            parts,
+            starts,
+            order: None,
+        }
+    }
+
+    /// Makes row `i` the parts' row `order[i]`. This groups rows, and settles ties, without a copy.
+    pub fn ordered(self, order: &'a [u32]) -> Self {
+        Self {
+            order: Some(order),
+            window: 0..order.len(),
+            ..self
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.window.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.window.is_empty()
+    }
+
+    pub fn row(&self, index: usize) -> Values<'a> {
+        let (part, index) = self.locate(index);
+        part.row(index)
+    }
+
+    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+        Self {
+            window: self.window.start + range.start..self.window.start + range.end,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn element(&self) -> Element {
+        self.parts.first().map_or(Element::F32, Vectors::element)
+    }
+
+    /// Which rows are valid vectors. If there is a `dim`, those must have that length.
+    pub(super) fn validate(&self, metric: Metric, dim: Option<usize>) -> Result<Vec<bool>> {
+        self.flags(|row| is_valid(metric, row, dim))
+    }
+
+    /// Which rows have the length `dim`. The others must be invalid, and only they are read.
+    pub(super) fn fit(&self, metric: Metric, dim: usize) -> Result<Vec<bool>> {
+        let fits = |part: &Vectors<'_>| part.as_dense().is_some_and(|dense| dense.1 == dim);
+        if self.parts.iter().all(fits) {
+            return Ok(vec![true; self.len()]);
+        }
+        self.flags(|row| Ok(row.len() == dim || is_valid(metric, row, Some(dim))?))
+    }
+
+    /// Fills `out` from byte `start` of the matrix whose rows these are. Rows of any length but
+    /// `dim` read as zeros.
+    pub(super) fn copy_bytes(&self, dim: usize, mut start: usize, mut out: &mut [u8]) {
+        let size = self.element().size();
+        while !out.is_empty() {
+            let (part, index) = self.locate(start / (dim * size));
+            let run = match part.as_dense() {
+                Some((values, len)) if len == dim && self.order.is_none() => {
+                    Some(&values.bytes()[index * dim * size..])
+                }
+                _ => Some(part.row(index))
+                    .filter(|row| row.len() == dim)
+                    .map(|row| row.bytes()),
+            };
+            let skip = start % (dim * size);
+            let len = out.len().min(run.map_or(dim * size, <[u8]>::len) - skip);
+            let (to, rest) = out.split_at_mut(len);
+            match run {
+                Some(run) => to.copy_from_slice(&run[skip..][..len]),
+                None => to.fill(0),
+            }
+            (start, out) = (start + len, rest);
+        }
+    }
+
+    fn flags(&self, flag: impl Fn(Values<'_>) -> Result<bool> + Sync) -> Result<Vec<bool>> {
+        let rows = (0..self.len()).into_par_iter().with_min_len(1024);
+        rows.map(|index| flag(self.row(index))).collect()
+    }
+
+    fn locate(&self, index: usize) -> (&Vectors<'a>, usize) {
+        let index = self.window.start + index;
+        let index = self.order.map_or(index, |order| order[index] as usize);
+        let part = self.starts.partition_point(|&start| start <= index) - 1;
+        (&self.parts[part], index - self.starts[part])
+    }
+}
+
+fn is_valid(metric: Metric, row: Values<'_>, dim: Option<usize>) -> Result<bool> {
+    let valid = metric.is_valid(row);
+    if let Some(dim) = dim.filter(|_| valid) {
+        metric.check_lengths(row.len(), dim)?;
+    }
+    Ok(valid)
+}
+
+/// Visits `count` things so that every prefix is an even sample of them all, however they were
+/// sorted: step `i` is at `i * stride % count`, with the stride near the golden section.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+pub(super) struct Shuffle {
+    first: u32,
+    count: u32,
+    stride: u32,
+}
+
+impl Shuffle {
+    pub fn new(range: Range<usize>) -> Self {
+        let count = range.len().max(1) as u32;
+        let mut stride = (f64::from(count) * 0.618_033_988_749_895) as u32;
+        while gcd(stride, count) != 1 {
+            stride += 1;
+        }
+        Self {
+            first: range.start as u32,
+            count,
+            stride,
+        }
+    }
+
+    pub fn at(&self, step: usize) -> usize {
+        self.first as usize + step * self.stride as usize % self.count as usize
+    }
+}
+
+fn gcd(a: u32, b: u32) -> u32 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
