@@ -15,6 +15,7 @@ mod config;
 mod distance;
 mod execution;
 mod percentile;
+mod neighbors;
 mod planner;
 mod reference;
 mod session;

@@ -14,6 +14,7 @@ fn table_functions() -> Vec<Documentation> {
         crate::status::documentation(),
         crate::planner::catalog::documentation(),
         crate::distance::pairwise::documentation(),
+        crate::neighbors::knn_join::documentation(),
     ]
 }
 

@@ -5,7 +5,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::SessionContext;
 
 use crate::config::{CudaOptions, Settings};
-use crate::{distance, planner, status};
+use crate::{distance, neighbors, planner, status};
 
 /// Each capability adds its functions, rules and planners here.
 fn install(builder: &mut SessionStateBuilder) {
@@ -13,6 +13,7 @@ fn install(builder: &mut SessionStateBuilder) {
     crate::percentile::register(builder);
     planner::register(builder);
     distance::register(builder);
+    neighbors::register(builder);
 }
 
 /// A context with DataFusion's default features and this extension.

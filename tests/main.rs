@@ -2,6 +2,7 @@
 
 mod distance;
 mod percentile;
+mod neighbors;
 mod session;
 mod shell;
 mod sql;
@@ -13,6 +14,7 @@ fn main() {
     let mut suite = Suite::new();
     percentile::add(&mut suite);
     distance::add(&mut suite);
+    neighbors::add(&mut suite);
     session::add(&mut suite);
     shell::add(&mut suite);
     sql::add(&mut suite);

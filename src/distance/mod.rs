@@ -49,7 +49,7 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
 }
 
 /// Converts an error, and names `function` if the fault is in its input.
-fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
+pub(crate) fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
     move |error| match error {
         Error::Invalid(cause) => exec_datafusion_err!("{function}: {cause}"),
         other => kernel_error(other),

@@ -1,6 +1,5 @@
 //! The best matches so far, which both devices add to.
 
-use std::cmp::Ordering;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -16,13 +15,16 @@ const PARALLEL_MATCHES: usize = 1 << 14;
 pub(super) struct Best {
     k: usize,
     lists: Vec<Mutex<List>>,
-    held: AtomicUsize,
+    /// The matches in all the lists. Without a radius the size of the batch bounds them, uncounted.
+    held: Option<AtomicUsize>,
 }
 
 /// Unordered, and cut back to `k` whenever it reaches twice that.
 struct List {
     matches: Vec<Match>,
     limit: f64,
+    /// Whether nothing was added since the last cut.
+    is_cut: bool,
 }
 
 impl Best {
@@ -31,12 +33,13 @@ impl Best {
             Mutex::new(List {
                 matches: Vec::new(),
                 limit: search.radius,
+                is_cut: true,
             })
         };
         Self {
             k: search.k,
             lists: (0..queries).map(list).collect(),
-            held: AtomicUsize::new(0),
+            held: (search.radius < f64::INFINITY).then(AtomicUsize::default),
         }
     }
 
@@ -44,8 +47,11 @@ impl Best {
     pub fn offer(&self, query: usize, matches: &[Match]) {
         self.update(query, |list| {
             let within = matches.iter().filter(|found| found.distance <= list.limit);
-            list.matches.reserve(within.clone().count());
+            let added = within.clone().count();
+            list.matches
+                .reserve_exact(if list.matches.is_empty() { added } else { 0 });
             list.matches.extend(within);
+            list.is_cut &= added == 0;
             if list.matches.len() / 2 >= self.k {
                 list.cut(self.k);
             }
@@ -59,19 +65,20 @@ impl Best {
 
     /// Whether the batch must be given up, and tried again with fewer queries.
     pub fn is_crowded(&self) -> bool {
-        self.lists.len() > 1 && self.held.load(Relaxed) > MOST_MATCHES
+        let is_over = |held: &AtomicUsize| held.load(Relaxed) > MOST_MATCHES;
+        self.lists.len() > 1 && self.held.as_ref().is_some_and(is_over)
     }
 
-    /// How many lists make a share worth a thread of its own, if they hold `matches` in all.
-    pub fn share(lists: usize, matches: usize) -> usize {
-        (lists * PARALLEL_MATCHES).div_ceil(matches.max(1)).max(1)
-    }
-
-    pub fn finish(self) -> Vec<Vec<Match>> {
-        let share = Self::share(self.lists.len(), self.held.into_inner());
+    pub fn finish(mut self) -> Vec<Vec<Match>> {
+        let matches: usize = self
+            .lists
+            .iter_mut()
+            .map(|list| list.get_mut().matches.len())
+            .sum();
+        let share = (self.lists.len() * PARALLEL_MATCHES).div_ceil(matches.max(1));
         let sorted = |list: Mutex<List>| {
             let mut matches = list.into_inner().matches;
-            matches.sort_unstable_by(nearer);
+            matches.sort_unstable_by_key(place);
             matches.truncate(self.k);
             matches
         };
@@ -86,9 +93,8 @@ impl Best {
         let mut list = self.lists[query].lock();
         let before = list.matches.len();
         change(&mut list);
-        if list.matches.len() != before {
-            self.held
-                .fetch_add(list.matches.len().wrapping_sub(before), Relaxed);
+        if let Some(held) = self.held.as_ref().filter(|_| list.matches.len() != before) {
+            held.fetch_add(list.matches.len().wrapping_sub(before), Relaxed);
         }
         list.limit
     }
@@ -96,20 +102,21 @@ impl Best {
 
 impl List {
     fn cut(&mut self, k: usize) {
-        if self.matches.len() >= k {
+        if !self.is_cut && self.matches.len() >= k {
             self.limit = self
                 .matches
-                .select_nth_unstable_by(k - 1, nearer)
+                .select_nth_unstable_by_key(k - 1, place)
                 .1
                 .distance;
             self.matches.truncate(k);
         }
+        self.is_cut = true;
     }
 }
 
-/// Adding zero makes -0 equal to 0.
-fn nearer(a: &Match, b: &Match) -> Ordering {
-    (a.distance + 0.0)
-        .total_cmp(&(b.distance + 0.0))
-        .then(a.row.cmp(&b.row))
+/// Orders by distance and then by row, in one comparison. Adding zero makes -0 equal to 0.
+fn place(found: &Match) -> u128 {
+    let bits = (found.distance + 0.0).to_bits();
+    let key = bits ^ ((bits.cast_signed() >> 63).cast_unsigned() | 1 << 63);
+    u128::from(key) << 64 | found.row as u128
 }

@@ -80,6 +80,11 @@ impl<'a> Searcher<'a> {
         self.search.k = k.clamp(1, self.base.len().max(1));
     }
 
+    /// Changes the radius for the searches that follow.
+    pub fn set_radius(&mut self, radius: f64) {
+        self.search.radius = radius;
+    }
+
     /// Answers the queries from `first` on, as many as make one batch; at least one, if any is left.
     /// `groups` are in the order of their queries, and share none. A query in no group has no match.
     pub fn search(

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 use std::sync::mpsc;
-use std::thread;
+use std::{iter, thread};
 
 use super::{THREADS, lanes, source};
 use crate::device::{Buffer, Kernel, Launch, Program, Source, Stream};
 use crate::distance::Metric;
 use crate::neighbors::bound::QUERY_SIZE;
-use crate::neighbors::{Rows, Search, pieces};
+use crate::neighbors::{Rows, Search};
 use crate::primitives::product::Product;
 use crate::vectors::Element;
 use crate::{Error, Result};
@@ -16,8 +16,8 @@ use crate::{Error, Result};
 static PREPARE: Source = source("neighbors_prepare", include_str!("prepare.cu"));
 
 /// Each piece costs about a millisecond of launches and merging, and the search of the last one
-/// cannot overlap a copy.
-const PIECE_BYTES: usize = 256 << 20;
+/// cannot overlap a copy. So each is half of what is left, until no more than this is.
+const LAST_PIECE_BYTES: usize = 192 << 20;
 
 pub(super) fn program(metric: Metric, element: Element, dim: usize) -> Program {
     let program = Product::Portable
@@ -72,8 +72,17 @@ impl Block {
             block.validate(stream, piece.clone())?;
             arrived(&block, first + piece.start..first + piece.end)
         };
-        let count = block.values.len().div_ceil(PIECE_BYTES);
-        if count <= 1 {
+        let piece_from = |start: usize| {
+            let left = rows.len() - start;
+            start
+                ..start
+                    + if left * row_bytes > LAST_PIECE_BYTES {
+                        left.div_ceil(2)
+                    } else {
+                        left
+                    }
+        };
+        if piece_from(0).len() == rows.len() {
             copy(stream, &(0..rows.len()))?;
             receive(0..rows.len())?;
             return Ok(block);
@@ -90,7 +99,9 @@ impl Block {
         };
         let result = thread::scope(|scope| {
             let (sender, receiver) = mpsc::channel();
-            let mut pieces = pieces(0..rows.len(), rows.len().div_ceil(count));
+            let next =
+                |piece: &Range<usize>| (piece.end < rows.len()).then(|| piece_from(piece.end));
+            let mut pieces = iter::successors(Some(piece_from(0)), next);
             let send_all = move || pieces.all(|piece| sender.send(copy_and_mark(piece)).is_ok());
             let spawned = thread::Builder::new()
                 .name("cuda-upload".into())

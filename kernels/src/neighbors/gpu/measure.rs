@@ -10,7 +10,6 @@ use super::{Block, Gpu, QUERY_THREADS, lanes, source};
 use crate::Result;
 use crate::device::{DevicePtr, Launch, Program, Source};
 use crate::distance::Metric;
-use crate::neighbors::best::Best;
 use crate::neighbors::{Match, pieces};
 use crate::vectors::Element;
 
@@ -19,6 +18,8 @@ static SOURCE: Source = source("neighbors_measure", include_str!("measure.cu"));
 /// Runs are cut so that there are about this many lists, which fills a GPU twice.
 const LISTS: usize = 4096;
 const LIST_ROWS: Range<usize> = 512..1 << 16;
+/// The matches that a thread fetches at a time.
+const STRETCH: usize = 1 << 15;
 
 pub(super) fn program(metric: Metric, [left, right]: [Element; 2], dim: usize) -> Program {
     Program::new(&SOURCE)
@@ -120,7 +121,7 @@ impl Gpu<'_> {
         let (stream, search, dim) = (self.stream, self.batch.search, self.batch.dim);
         // Selecting costs more than sending a few rows too many.
         let most = (search.k + search.k / 32 + 4).min(u32::MAX as usize) as u32;
-        let mut matches =
+        let matches =
             stream.alloc::<Match>(lists.iter().map(|list| list.count.min(most) as usize).sum())?;
         let (scratch, spans) = (
             stream.alloc::<Match>(pairs)?,
@@ -159,19 +160,37 @@ impl Gpu<'_> {
         }?;
 
         let spans = stream.download(&spans)?;
-        matches.truncate(spans[0][0] as usize);
-        let matches = stream.download(&matches)?;
-        let each = lists
-            .par_iter()
+        let answer = |(list, &[start, len]): (&List, &[u32; 2])| {
+            (start as usize, len as usize, list.query as usize)
+        };
+        let mut answers: Vec<_> = lists
+            .iter()
             .zip(&spans[1..])
-            .with_min_len(Best::share(lists.len(), matches.len()));
+            .map(answer)
+            .filter(|answer| answer.1 > 0)
+            .collect();
+        answers.sort_unstable();
+
+        // Each thread fetches a stretch at a time, into memory that stays in its cache.
+        let stretches: Vec<_> = answers
+            .chunk_by(|a, b| a.0 / STRETCH == b.0 / STRETCH)
+            .collect();
         let best = &self.batch.best;
-        each.for_each(|(list, &[start, len])| {
-            best.offer(
-                list.query as usize,
-                &matches[start as usize..][..len as usize],
-            )
-        });
-        Ok(())
+        stretches
+            .into_par_iter()
+            .try_for_each_init(Vec::new, |fetched, stretch| {
+                let first = stretch[0].0;
+                fetched.resize(stretch.iter().map(|answer| answer.1).sum(), Match::zeroed());
+                stream
+                    .job()
+                    .stream()?
+                    .download_into(&matches, first, fetched)?;
+                for &(start, len, query) in stretch {
+                    best.offer(query, &fetched[start - first..][..len]);
+                    // Cutting the list now spares the next piece from doing it on one thread.
+                    best.limit(query);
+                }
+                Ok(())
+            })
     }
 }

@@ -1,0 +1,290 @@
+//! The rows of an input, left in their batches, and the order in which the base is searched.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
+use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::compute::kernels::sort::LexicographicalComparator;
+use datafusion::arrow::compute::{SortColumn, concat};
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::exec_err;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::utils::memory::RecordBatchMemoryCounter;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use datafusion_cuda_kernels::neighbors::Rows;
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::{NAME, Spec};
+use crate::vector::VectorColumn;
+
+#[derive(Default)]
+pub(super) struct Table {
+    pub batches: Vec<RecordBatch>,
+    vectors: Vec<VectorColumn>,
+    /// The number of rows up to the end of each batch.
+    ends: Vec<usize>,
+    vector_bytes: usize,
+}
+
+impl Table {
+    /// Reads all the partitions at once, and charges them to `reservation`.
+    pub async fn collect(
+        partitions: Vec<SendableRecordBatchStream>,
+        spec: &Arc<Spec>,
+        reservation: &MemoryReservation,
+    ) -> Result<Self> {
+        let account = Arc::new(Mutex::new((
+            reservation.new_empty(),
+            RecordBatchMemoryCounter::new(),
+        )));
+        let read = |mut partition: SendableRecordBatchStream| {
+            let (spec, account) = (Arc::clone(spec), Arc::clone(&account));
+            let task = SpawnedTask::spawn(async move {
+                let mut parts = Vec::new();
+                while let Some(batch) = partition.try_next().await? {
+                    {
+                        let (reservation, counter) = &mut *account.lock();
+                        reservation.try_grow(counter.count_batch(&batch))?;
+                    }
+                    parts.push(spec.view(batch)?);
+                }
+                Ok::<_, DataFusionError>(parts)
+            });
+            async {
+                task.join_unwind()
+                    .await
+                    .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
+            }
+        };
+        let mut table = Self::default();
+        let partitions: Vec<Vec<_>> = try_join_all(partitions.into_iter().map(read)).await?;
+        partitions
+            .into_iter()
+            .flatten()
+            .for_each(|part| table.push(part));
+        reservation.grow(account.lock().0.free());
+        Ok(table)
+    }
+
+    pub fn push(&mut self, (batch, vectors): (RecordBatch, VectorColumn)) {
+        if batch.num_rows() > 0 {
+            self.ends.push(self.len() + batch.num_rows());
+            self.vector_bytes += vectors.size();
+            self.batches.push(batch);
+            self.vectors.push(vectors);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    pub fn vector_bytes(&self) -> usize {
+        self.vector_bytes
+    }
+
+    pub fn rows(&self) -> Rows<'_> {
+        Rows::new(self.vectors.iter().map(VectorColumn::vectors))
+    }
+
+    /// The batch that holds a row, and the row's index there.
+    pub fn locate(&self, row: usize) -> (usize, usize) {
+        let batch = self.ends.partition_point(|&end| end <= row);
+        (
+            batch,
+            row + self.batches[batch].num_rows() - self.ends[batch],
+        )
+    }
+
+    pub fn column(&self, index: usize) -> Vec<&dyn Array> {
+        self.batches
+            .iter()
+            .map(|batch| batch.column(index).as_ref())
+            .collect()
+    }
+}
+
+/// The base's rows sorted by partition, and then as ties fall. Row `i` of a search is `order[i]`.
+pub(super) struct Layout {
+    pub order: Vec<u32>,
+    /// The parts of `order` that are searched apart. Partitions are never compared, so their vectors
+    /// may differ in length; each length has a section.
+    pub sections: Vec<Range<usize>>,
+    partitions: Vec<Partition>,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Partition {
+    pub section: usize,
+    /// The first row and the end, counted from the start of the section.
+    pub rows: (usize, usize),
+}
+
+/// Numbers the values of the keys, in the order in which they are first seen.
+pub(super) struct Keys {
+    values: Option<Box<dyn GroupValues>>,
+    count: usize,
+}
+
+/// The number of a key that holds NULL, and so equals none.
+const NULL_KEY: usize = usize::MAX;
+
+impl Keys {
+    pub fn new(spec: &Spec) -> Self {
+        Self {
+            values: None,
+            count: spec.keys,
+        }
+    }
+
+    /// The number of each row's key, which starts at column `first`.
+    pub fn number(&mut self, table: &Table, first: usize) -> Result<Vec<usize>> {
+        if self.count == 0 {
+            return Ok(vec![0; table.len()]);
+        }
+        let (mut numbers, mut own) = (Vec::with_capacity(table.len()), Vec::new());
+        for batch in &table.batches {
+            let keys = batch.project(&Vec::from_iter(first..first + self.count))?;
+            let values = match &mut self.values {
+                Some(values) => values,
+                empty => {
+                    // The queries' keys may be NULL even if the base's cannot.
+                    let fields = keys
+                        .schema_ref()
+                        .fields()
+                        .iter()
+                        .map(|field| field.as_ref().clone().with_nullable(true));
+                    let schema = Schema::new(fields.collect::<Vec<_>>());
+                    empty.insert(new_group_values(Arc::new(schema), &GroupOrdering::None)?)
+                }
+            };
+            values.intern(keys.columns(), &mut own)?;
+            let union = |nulls: Option<NullBuffer>, key: &ArrayRef| {
+                NullBuffer::union(nulls.as_ref(), key.logical_nulls().as_ref())
+            };
+            let nulls = keys.columns().iter().fold(None, union);
+            let is_null = |row| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
+            numbers.extend(
+                own.iter()
+                    .enumerate()
+                    .map(|(row, &number)| if is_null(row) { NULL_KEY } else { number }),
+            );
+        }
+        Ok(numbers)
+    }
+
+    fn len(&self) -> usize {
+        self.values.as_ref().map_or(1, |values| values.len())
+    }
+
+    pub fn size(&self) -> usize {
+        self.values.as_ref().map_or(0, |values| values.size())
+    }
+}
+
+impl Layout {
+    pub fn new(spec: &Spec, base: &Table, keys: &mut Keys) -> Result<Self> {
+        let Ok(len) = u32::try_from(base.len()) else {
+            return exec_err!(
+                "{NAME} takes at most {} base rows, but there are {}",
+                u32::MAX,
+                base.len()
+            );
+        };
+        let mut layout = Self {
+            order: (0..len).collect(),
+            sections: std::iter::once(0..base.len()).collect(),
+            partitions: vec![Partition {
+                section: 0,
+                rows: (0, base.len()),
+            }],
+        };
+        if spec.keys > 0 {
+            let numbers = keys.number(base, spec.widths[1])?;
+            layout.partition(spec, base, &numbers, keys.len());
+        }
+        if spec.ties.is_empty() || len == 0 {
+            return Ok(layout);
+        }
+
+        let column = |(index, &options)| -> Result<SortColumn> {
+            let values = concat(&base.column(spec.widths[1] + spec.keys + index))?;
+            Ok(SortColumn {
+                values,
+                options: Some(options),
+            })
+        };
+        let ties = spec
+            .ties
+            .iter()
+            .enumerate()
+            .map(column)
+            .collect::<Result<Vec<_>>>()?;
+        let ties = LexicographicalComparator::try_new(&ties)?;
+        let mut partitions: Vec<_> = layout.partitions.iter().collect();
+        partitions.sort_unstable();
+        let mut rest = &mut layout.order[..];
+        let runs = partitions
+            .into_iter()
+            .filter_map(|partition| rest.split_off_mut(..partition.rows.1 - partition.rows.0));
+        let sort = |run: &mut [u32]| run.par_sort_by(|&a, &b| ties.compare(a as usize, b as usize));
+        runs.collect::<Vec<_>>().into_par_iter().for_each(sort);
+        Ok(layout)
+    }
+
+    /// The base's rows that have the key of this number, if any do.
+    pub fn partition_of(&self, number: usize) -> Option<&Partition> {
+        self.partitions
+            .get(number)
+            .filter(|partition| partition.rows.0 < partition.rows.1)
+    }
+
+    /// A counting sort by key.
+    fn partition(&mut self, spec: &Spec, base: &Table, numbers: &[usize], count: usize) {
+        let keyed = || {
+            numbers
+                .iter()
+                .copied()
+                .enumerate()
+                .filter(|&(_, number)| number != NULL_KEY)
+        };
+        let (rows, mut sizes, mut dims) = (base.rows(), vec![0; count], vec![0; count]);
+        for (row, number) in keyed() {
+            sizes[number] += 1;
+            if dims[number] == 0 && spec.search.metric.is_valid(rows.row(row)) {
+                dims[number] = rows.row(row).len();
+            }
+        }
+        let mut by_dim = BTreeMap::<_, Vec<_>>::new();
+        (0..count).for_each(|number| by_dim.entry(dims[number]).or_default().push(number));
+
+        (self.sections, self.partitions) = (Vec::new(), vec![Partition::default(); count]);
+        let (mut next, mut end) = (vec![0; count], 0);
+        for (section, numbers) in by_dim.into_values().enumerate() {
+            let start = end;
+            for number in numbers {
+                next[number] = end;
+                end += sizes[number];
+                self.partitions[number] = Partition {
+                    section,
+                    rows: (next[number] - start, end - start),
+                };
+            }
+            self.sections.push(start..end);
+        }
+        self.order.truncate(end);
+        for (row, number) in keyed() {
+            self.order[next[number]] = row as u32;
+            next[number] += 1;
+        }
+    }
+}

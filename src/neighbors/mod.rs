@@ -1,0 +1,15 @@
+//! Exact nearest neighbours in SQL: `knn_join`, and the rules that turn plain joins into it.
+
+mod exec;
+pub(crate) mod knn_join;
+mod operation;
+mod rewrite;
+
+use datafusion::execution::SessionStateBuilder;
+
+use crate::planner;
+
+pub(crate) fn register(builder: &mut SessionStateBuilder) {
+    planner::add_table_function(builder, knn_join::KnnJoinFunction);
+    rewrite::register(builder);
+}

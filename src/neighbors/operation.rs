@@ -1,0 +1,289 @@
+//! The logical form of a neighbour join, which the function and the rewrites both plan.
+
+use std::sync::Arc;
+
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{DFSchema, TableReference, plan_datafusion_err, plan_err};
+use datafusion::error::Result;
+use datafusion::logical_expr::type_coercion::binary::comparison_coercion;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, SortExpr};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion_cuda_kernels::neighbors::{Precision, Search};
+
+use super::exec::{Condition, KnnJoinExec, NullDistances, Spec, sql_radius};
+use super::knn_join::NAME;
+use crate::config::Settings;
+use crate::planner::{Operation, Options, Planned, node};
+use crate::vector::check_type;
+
+const DEFAULT_K: usize = 10;
+
+/// A join whose result is the queries' columns, the base's, the rank and the distance.
+pub(super) struct KnnJoin {
+    pub queries: Side,
+    pub base: Side,
+    /// Pairs of a query's and a base row's expression that must be equal, and not NULL.
+    pub keys: Vec<[Expr; 2]>,
+    /// The order of base rows that are equally near.
+    pub ties: Vec<SortExpr>,
+    /// What else a match must meet, over the result's columns. Rows that fail it take no rank.
+    pub condition: Option<Expr>,
+    /// A column of the queries that holds the radius, the same in every row, if planning cannot know it.
+    pub radius_column: Option<String>,
+    pub origin: Origin,
+    pub rank: String,
+    pub distance: String,
+}
+
+pub(super) struct Side {
+    pub plan: LogicalPlan,
+    /// What the result takes of the plan.
+    pub columns: Vec<Expr>,
+    pub vector: Expr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Origin {
+    Function,
+    /// Plain SQL, whose k may be 0 and has no default.
+    Rewrite {
+        nulls: NullDistances,
+        is_left: bool,
+    },
+}
+
+impl KnnJoin {
+    pub fn plan(self, options: Options) -> Result<LogicalPlan> {
+        let operation = KnnJoinOperation {
+            keys: self.keys.len(),
+            ties: self
+                .ties
+                .iter()
+                .map(|tie| SortOptions::new(!tie.asc, tie.nulls_first))
+                .collect(),
+            condition: self.condition,
+            radius_column: self.radius_column,
+            origin: self.origin,
+            rank: self.rank,
+            distance: self.distance,
+        };
+        let (mut query_keys, mut base_keys) = (Vec::new(), Vec::new());
+        let (queries, base) = (self.queries.plan.schema(), self.base.plan.schema());
+        for [left, right] in self.keys {
+            let types = (left.get_type(queries)?, right.get_type(base)?);
+            let common = comparison_coercion(&types.0, &types.1).ok_or_else(|| {
+                plan_datafusion_err!(
+                    "{NAME} cannot partition by {left}: it is {} in the queries and {} in the base",
+                    types.0,
+                    types.1
+                )
+            })?;
+            query_keys.push(left.cast_to(&common, queries)?);
+            base_keys.push(right.cast_to(&common, base)?);
+        }
+        base_keys.extend(self.ties.into_iter().map(|tie| tie.expr));
+        let inputs = vec![self.queries.input(query_keys)?, self.base.input(base_keys)?];
+        if options.are_bound() {
+            operation.search(&options, &inputs)?;
+        }
+        node(operation, inputs, options)
+    }
+}
+
+impl Side {
+    fn input(mut self, keys: Vec<Expr>) -> Result<LogicalPlan> {
+        let keys = keys.into_iter().enumerate();
+        self.columns
+            .extend(keys.map(|(index, key)| key.alias(format!("__knn_key_{index}"))));
+        self.columns.push(self.vector.alias("__knn_vector"));
+        Projection::try_new(self.columns, Arc::new(self.plan)).map(LogicalPlan::Projection)
+    }
+}
+
+/// Each input has its columns of the result, then its keys, then in the base its ties, then its vector.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct KnnJoinOperation {
+    keys: usize,
+    ties: Vec<SortOptions>,
+    condition: Option<Expr>,
+    radius_column: Option<String>,
+    origin: Origin,
+    rank: String,
+    distance: String,
+}
+
+impl KnnJoinOperation {
+    /// How many of each input's columns are the result's.
+    fn widths(&self, inputs: &[LogicalPlan]) -> [usize; 2] {
+        let width = |input: &LogicalPlan| input.schema().fields().len() - self.keys - 1;
+        [width(&inputs[0]), width(&inputs[1]) - self.ties.len()]
+    }
+
+    /// The columns of `schema` that the condition reads.
+    fn condition_columns(&self, schema: &DFSchema) -> Vec<usize> {
+        let columns = self.condition.iter().flat_map(Expr::column_refs);
+        let mut indices: Vec<_> = columns
+            .filter_map(|column| schema.maybe_index_of_column(column))
+            .collect();
+        indices.sort_unstable();
+        indices
+    }
+
+    fn radius_column(&self, schema: &DFSchema) -> Option<usize> {
+        schema.index_of_column_by_name(None, self.radius_column.as_ref()?)
+    }
+
+    /// Checks the options and the vectors' types.
+    fn search(&self, options: &Options, inputs: &[LogicalPlan]) -> Result<Search> {
+        let (metric, radius) = (options.metric()?, options.float("radius")?);
+        for vector in inputs
+            .iter()
+            .filter_map(|input| input.schema().fields().last())
+        {
+            check_type(NAME, vector.data_type(), metric)?;
+        }
+        let is_function = self.origin == Origin::Function;
+        let k = match options.integer("k")? {
+            Some(k) if is_function && k < 1 => {
+                return plan_err!("{NAME} needs a k of 1 or more, but k is {k}");
+            }
+            Some(k) if k < 0 => return plan_err!("LIMIT must be 0 or more, but is {k}"),
+            Some(k) => k as usize,
+            None if is_function && radius.is_none() => DEFAULT_K,
+            None => usize::MAX,
+        };
+        if is_function && radius.is_some_and(f64::is_nan) {
+            return plan_err!("{NAME} needs a number as radius, but it is NaN");
+        }
+        if let Some(recall) = options
+            .float("recall")?
+            .filter(|&recall| !(recall > 0.0 && recall <= 1.0))
+        {
+            return plan_err!(
+                "{NAME} needs a recall above 0 and at most 1, but recall is {recall}"
+            );
+        }
+        match options
+            .text("algorithm")?
+            .map(|name| name.to_lowercase())
+            .as_deref()
+        {
+            None | Some("auto" | "exact") => {}
+            Some(other) => {
+                return plan_err!("{NAME} has no algorithm '{other}': use 'auto' or 'exact'");
+            }
+        }
+        let precision = match options
+            .text("precision")?
+            .map(|name| name.to_lowercase())
+            .as_deref()
+        {
+            None | Some("auto") => Precision::Auto,
+            Some("fp16") => Precision::Half,
+            Some("fp32") => Precision::Single,
+            Some(other) => {
+                return plan_err!(
+                    "{NAME} has no precision '{other}': use 'auto', 'fp16' or 'fp32'"
+                );
+            }
+        };
+        Ok(Search {
+            radius: radius.map_or(f64::INFINITY, sql_radius),
+            precision,
+            ..Search::nearest(metric, k)
+        })
+    }
+}
+
+impl Operation for KnnJoinOperation {
+    fn name(&self) -> &'static str {
+        "KnnJoin"
+    }
+
+    fn schema(&self, inputs: &[LogicalPlan]) -> Result<DFSchema> {
+        // The function's `keep_unmatched` may be a parameter, which has no value yet.
+        let may_miss = !matches!(self.origin, Origin::Rewrite { is_left: false, .. });
+        let [queries, base] = self.widths(inputs);
+        let field = |nullable: bool| {
+            move |(table, field): (Option<&TableReference>, &FieldRef)| {
+                let field = Field::clone(field).with_nullable(nullable || field.is_nullable());
+                (table.cloned(), Arc::new(field))
+            }
+        };
+        let added = [
+            (&self.rank, DataType::UInt64),
+            (&self.distance, DataType::Float64),
+        ];
+        let fields = (inputs[0].schema().iter().take(queries).map(field(false)))
+            .chain(inputs[1].schema().iter().take(base).map(field(may_miss)))
+            .chain(
+                added.map(|(name, data_type)| (None, Arc::new(Field::new(name, data_type, true)))),
+            );
+        let metadata = inputs
+            .iter()
+            .rev()
+            .flat_map(|input| input.schema().metadata().clone());
+        DFSchema::new_with_metadata(fields.collect(), metadata.collect())
+    }
+
+    fn needed_columns(&self, inputs: &[LogicalPlan], outputs: &[usize]) -> Vec<Vec<usize>> {
+        let widths = self.widths(inputs);
+        let needed = |side: usize| {
+            let (schema, first) = (inputs[side].schema(), side * widths[0]);
+            let mut read = self.condition_columns(schema);
+            read.extend(self.radius_column(schema));
+            let is_needed = |column: &usize| {
+                *column >= widths[side]
+                    || outputs.contains(&(first + column))
+                    || read.contains(column)
+            };
+            (0..schema.fields().len()).filter(is_needed).collect()
+        };
+        vec![needed(0), needed(1)]
+    }
+
+    fn execution_plan(&self, planned: Planned<'_>) -> Result<Arc<dyn ExecutionPlan>> {
+        let condition = |expr: &Expr| -> Result<Condition> {
+            let columns = self.condition_columns(planned.schema);
+            let field = |&index: &usize| {
+                let (table, field) = planned.schema.qualified_field(index);
+                (table.cloned(), Arc::clone(field))
+            };
+            let schema = DFSchema::new_with_metadata(
+                columns.iter().map(field).collect(),
+                Default::default(),
+            )?;
+            Ok(Condition {
+                predicate: planned
+                    .session
+                    .create_physical_expr(expr.clone(), &schema)?,
+                schema: Arc::clone(schema.inner()),
+                columns,
+            })
+        };
+        let (nulls, keep_unmatched) = match self.origin {
+            Origin::Function => (
+                NullDistances::Skip,
+                planned.options.boolean("keep_unmatched")?.unwrap_or(false),
+            ),
+            Origin::Rewrite { nulls, is_left } => (nulls, is_left),
+        };
+        let spec = Spec {
+            search: self.search(planned.options, planned.logical_inputs)?,
+            widths: self.widths(planned.logical_inputs),
+            radius_column: self.radius_column(planned.schema),
+            keys: self.keys,
+            ties: self.ties.clone(),
+            condition: self.condition.as_ref().map(condition).transpose()?,
+            nulls,
+            keep_unmatched,
+            schema: Arc::clone(planned.schema.inner()),
+            settings: Settings::of(planned.session.config_options())?,
+        };
+        Ok(Arc::new(KnnJoinExec::try_new(
+            planned.inputs,
+            Arc::new(spec),
+        )?))
+    }
+}
