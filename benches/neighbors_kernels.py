@@ -47,7 +47,10 @@ def main() -> None:
         for case in args.cases:
             if case.startswith("cpu:l2:") and importlib.util.find_spec("faiss"):
                 k = int(case.removeprefix("cpu:l2:"))
-                print(f"{name} {f'faiss:l2:{k}':<20}{1e3 * time_faiss(base, queries, k):8.1f} ms", flush=True)
+                print(
+                    f"{name} {f'faiss:l2:{k}':<20}{1e3 * time_faiss(base, queries, k):8.1f} ms",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import distance
+import neighbors
 import percentile
 from engines import PARTITIONS
 from harness import ENGINES, MB, Bench, Job, Options, Report, Table
@@ -25,6 +26,7 @@ from harness import ENGINES, MB, Bench, Job, Options, Report, Table
 CAPABILITIES = {
     "percentile": percentile.jobs,
     "distance": distance.jobs,
+    "neighbors": neighbors.jobs,
 }
 
 ROOT = Path(__file__).resolve().parent.parent

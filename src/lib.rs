@@ -14,8 +14,8 @@
 mod config;
 mod distance;
 mod execution;
-mod percentile;
 mod neighbors;
+mod percentile;
 mod planner;
 mod reference;
 mod session;

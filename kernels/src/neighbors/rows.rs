@@ -93,19 +93,11 @@ impl<'a> Rows<'a> {
     /// Fills `out` from byte `start` of the matrix whose rows these are. Rows of any length but
     /// `dim` read as zeros.
     pub(super) fn copy_bytes(&self, dim: usize, mut start: usize, mut out: &mut [u8]) {
-        let size = self.element().size();
+        let row_bytes = dim * self.element().size();
         while !out.is_empty() {
-            let (part, index) = self.locate(start / (dim * size));
-            let run = match part.as_dense() {
-                Some((values, len)) if len == dim && self.order.is_none() => {
-                    Some(&values.bytes()[index * dim * size..])
-                }
-                _ => Some(part.row(index))
-                    .filter(|row| row.len() == dim)
-                    .map(|row| row.bytes()),
-            };
-            let skip = start % (dim * size);
-            let len = out.len().min(run.map_or(dim * size, <[u8]>::len) - skip);
+            let (row, skip) = (start / row_bytes, start % row_bytes);
+            let run = self.run(row, (skip + out.len()).div_ceil(row_bytes), dim);
+            let len = out.len().min(run.map_or(row_bytes, <[u8]>::len) - skip);
             let (to, rest) = out.split_at_mut(len);
             match run {
                 Some(run) => to.copy_from_slice(&run[skip..][..len]),
@@ -113,6 +105,24 @@ impl<'a> Rows<'a> {
             }
             (start, out) = (start + len, rest);
         }
+    }
+
+    /// The bytes of up to `most` rows from `row` on that lie end to end, if it has the length `dim`.
+    fn run(&self, row: usize, most: usize, dim: usize) -> Option<&'a [u8]> {
+        let (part, index) = self.locate(row);
+        let mut rows = most.min(part.len() - index);
+        if let Some(order) = self.order {
+            let order = order[self.window.start + row..].iter().take(rows);
+            rows = (order.clone().zip(order.skip(1)))
+                .take_while(|&(&a, &b)| b.wrapping_sub(a) == 1)
+                .count()
+                + 1;
+        }
+        let values = match part.as_dense() {
+            Some((values, len)) => values.slice(index * len..(index + rows) * len),
+            None => part.row(index),
+        };
+        (part.row(index).len() == dim).then(|| values.bytes())
     }
 
     fn flags(&self, flag: impl Fn(Values<'_>) -> Result<bool> + Sync) -> Result<Vec<bool>> {

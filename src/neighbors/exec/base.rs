@@ -96,6 +96,14 @@ impl Table {
         Rows::new(self.vectors.iter().map(VectorColumn::vectors))
     }
 
+    /// Whether it is plain, without reading them, that all the vectors have one length.
+    fn is_uniform(&self) -> bool {
+        let dim = |column: &VectorColumn| column.vectors().as_dense().map(|(_, dim)| dim);
+        self.vectors
+            .iter()
+            .all(|column| dim(column).is_some() && dim(column) == dim(&self.vectors[0]))
+    }
+
     /// The batch that holds a row, and the row's index there.
     pub fn locate(&self, row: usize) -> (usize, usize) {
         let batch = self.ends.partition_point(|&end| end <= row);
@@ -258,9 +266,10 @@ impl Layout {
                 .filter(|&(_, number)| number != NULL_KEY)
         };
         let (rows, mut sizes, mut dims) = (base.rows(), vec![0; count], vec![0; count]);
+        let is_uniform = base.is_uniform();
         for (row, number) in keyed() {
             sizes[number] += 1;
-            if dims[number] == 0 && spec.search.metric.is_valid(rows.row(row)) {
+            if !is_uniform && dims[number] == 0 && spec.search.metric.is_valid(rows.row(row)) {
                 dims[number] = rows.row(row).len();
             }
         }
