@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 import pyarrow as pa
+
 import workloads
 from harness import Bench, Job, Options, Table, require
 from workloads import Array

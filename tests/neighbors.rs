@@ -215,6 +215,8 @@ const REWRITTEN: &[&str] = &[
     "SELECT a.id, b.id FROM a JOIN b ON 1 - cosine_distance(a.v, b.v) >= 0.9687 WHERE a.v[1] < 9 AND b.v[1] < 9",
     "SELECT a.id, b.id, c.id FROM a, b, a c WHERE DIST < 2 AND l2_distance(c.v, b.v) < 2",
     "SELECT a.id, b.id FROM a, LATERAL (SELECT * FROM b WHERE DIST < 2) b",
+    "SELECT a.id, b.id FROM a, b WHERE a.id + b.id > (SELECT avg(id) FROM b)
+     QUALIFY row_number() OVER (PARTITION BY a.id ORDER BY DIST, b.id) <= 4",
     "SELECT id FROM a WHERE id IN (SELECT b.id FROM a JOIN b ON DIST < 2)",
 ];
 
@@ -330,6 +332,7 @@ async fn other_plans_are_left_alone() -> Result {
         "FROM a, b QUALIFY row_number() OVER (PARTITION BY a.id ORDER BY DIST) <= 2 OR b.id = 1",
         ", count(*) OVER () FROM a, b QUALIFY row_number() OVER (PARTITION BY a.id ORDER BY DIST) <= 2",
         "FROM a, b QUALIFY row_number() OVER (PARTITION BY a.id ORDER BY kl_distance(b.v, a.v)) <= 2",
+        "FROM a, b WHERE random() * b.id < a.id QUALIFY row_number() OVER (PARTITION BY a.id ORDER BY DIST) <= 2",
         "FROM a JOIN b ON DIST > 2",
         "FROM a JOIN b ON DIST < b.id",
         "FROM a JOIN b ON DIST < 2 OR a.id = b.id",

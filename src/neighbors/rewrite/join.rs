@@ -13,7 +13,7 @@ use datafusion::common::{NullEquality, ScalarValue};
 use datafusion::error::Result;
 use datafusion::functions_window::row_number::RowNumber;
 use datafusion::logical_expr::expr::WindowFunctionParams;
-use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::utils::{split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
     BinaryExpr, Expr, Join, JoinType, LogicalPlan, Operator, SortExpr, WindowFunctionDefinition,
     lit,
@@ -27,9 +27,32 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
     let LogicalPlan::Join(join) = chain.bottom else {
         return Ok(None);
     };
-    let found = match first_k(&chain, join, names)? {
+    // DataFusion leaves a filter above the join if it holds a subquery. A search can meet it early.
+    let (mut level, mut filters) = (chain.nodes.len(), Vec::new());
+    for node in chain.nodes.iter().rev() {
+        match node {
+            LogicalPlan::Filter(filter)
+                if join.join_type == JoinType::Inner
+                    && is_movable(&chain.resolve(level, filter.predicate.clone())?) =>
+            {
+                filters.extend(split_conjunction_owned(
+                    chain.resolve(level, filter.predicate.clone())?,
+                ));
+            }
+            _ if keeps_rows(node) => {}
+            _ => break,
+        }
+        level -= 1;
+    }
+    let pairings = || pairings(join, &filters, names);
+    let found = match level
+        .checked_sub(1)
+        .map(|level| first_k(&chain, level, pairings()))
+        .transpose()?
+        .flatten()
+    {
         Some(found) => Some(found),
-        None => pairings(join, names)
+        None => pairings()
             .find_map(|pairing| pairing.within().transpose())
             .transpose()?,
     };
@@ -49,7 +72,11 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
 }
 
 /// The ways to read the join as queries and a base.
-fn pairings<'a>(join: &'a Join, names: &'a AliasGenerator) -> impl Iterator<Item = Pairing<'a>> {
+fn pairings<'a>(
+    join: &'a Join,
+    filters: &'a [Expr],
+    names: &'a AliasGenerator,
+) -> impl Iterator<Item = Pairing<'a>> {
     let sides = match join.join_type {
         JoinType::Inner => vec![(&join.left, &join.right), (&join.right, &join.left)],
         JoinType::Left => vec![(&join.left, &join.right)],
@@ -70,18 +97,25 @@ fn pairings<'a>(join: &'a Join, names: &'a AliasGenerator) -> impl Iterator<Item
                 .on
                 .iter()
                 .map(|(left, right)| left.clone().eq(right.clone())))
-            .chain(join.filter.iter().flat_map(split_conjunction).cloned())
+            .chain(
+                join.filter
+                    .iter()
+                    .flat_map(split_conjunction)
+                    .chain(filters)
+                    .cloned(),
+            )
             .collect(),
             is_left: join.join_type != JoinType::Inner,
             names,
         })
 }
 
-/// The search for a window that numbers the join's rows by distance, under a filter on that number.
-fn first_k(chain: &Chain<'_>, join: &Join, names: &AliasGenerator) -> Result<Option<Found>> {
-    let Some(level) = chain.nodes.iter().rposition(|node| !keeps_rows(node)) else {
-        return Ok(None);
-    };
+/// The search for a window at `level` that numbers the rows by distance, under a filter on that number.
+fn first_k<'a>(
+    chain: &Chain<'_>,
+    level: usize,
+    pairings: impl Iterator<Item = Pairing<'a>>,
+) -> Result<Option<Found>> {
     let Some((window, k)) = row_number(chain.nodes[level]).zip(most_rank(chain, level)?) else {
         return Ok(None);
     };
@@ -97,7 +131,7 @@ fn first_k(chain: &Chain<'_>, join: &Join, names: &AliasGenerator) -> Result<Opt
         .iter()
         .map(key)
         .collect::<Result<Vec<_>>>()?;
-    pairings(join, names)
+    pairings
         .filter(|pairing| {
             partition
                 .iter()
