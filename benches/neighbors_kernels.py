@@ -42,7 +42,7 @@ def main() -> None:
             files = [Path(folder, "base"), Path(folder, "queries")]
             base.tofile(files[0])
             queries.tofile(files[1])
-            program = [args.program] if args.program else CARGO
+            program = [args.program.resolve()] if args.program else CARGO
             subprocess.run([*program, *files, str(base.shape[1]), *args.cases], check=True)
         for case in args.cases:
             if case.startswith("cpu:l2:") and importlib.util.find_spec("faiss"):

@@ -3,6 +3,7 @@
 mod distance;
 mod percentile;
 mod neighbors;
+mod percentile;
 mod session;
 mod shell;
 mod sql;

@@ -124,6 +124,27 @@ impl Stream {
         self.join(&lanes).and(fetched)
     }
 
+    /// Shows `read` a range of `buffer`, once the work queued so far is done. A range that fits a slab
+    /// is read where it lands, which spares a copy and the faults of fresh pages.
+    pub fn download_with<T: Pod + Send + Sync>(
+        &self,
+        buffer: &Buffer<T>,
+        range: Range<usize>,
+        read: impl FnOnce(&[T]),
+    ) -> Result<()> {
+        assert!(range.end <= buffer.len());
+        if range.len() * size_of::<T>() > SLAB_BYTES {
+            let mut values = bytemuck::zeroed_vec(range.len());
+            self.download_into(buffer, range.start, &mut values)?;
+            read(&values);
+        } else {
+            let mut slab = Slab::new(self)?;
+            self.copy_to_slab::<T>(&mut slab, buffer.at(range.start), range.len())?;
+            read(&slab.values(self)?[..range.len()]);
+        }
+        Ok(())
+    }
+
     /// Streams that start where this one is now.
     fn lanes(&self, count: usize) -> Result<Vec<Stream>> {
         let lane = |_| {

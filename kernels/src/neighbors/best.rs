@@ -9,6 +9,8 @@ use super::{Match, Search};
 
 /// A batch of queries holds no more matches than this (512 MiB), unless it is a single query.
 pub(super) const MOST_MATCHES: usize = 1 << 25;
+/// A list may grow to this many times k, so that a selection is paid for by the matches before it.
+pub(super) const SLACK: usize = 3;
 /// Fewer matches than this are not worth waking other threads for.
 const PARALLEL_MATCHES: usize = 1 << 14;
 
@@ -19,12 +21,11 @@ pub(super) struct Best {
     held: Option<AtomicUsize>,
 }
 
-/// Unordered, and cut back to `k` whenever it reaches twice that.
+/// Cut back to k whenever it reaches [`SLACK`] times that.
 struct List {
     matches: Vec<Match>,
     limit: f64,
-    /// Whether nothing was added since the last cut.
-    is_cut: bool,
+    is_sorted: bool,
 }
 
 impl Best {
@@ -33,7 +34,7 @@ impl Best {
             Mutex::new(List {
                 matches: Vec::new(),
                 limit: search.radius,
-                is_cut: true,
+                is_sorted: true,
             })
         };
         Self {
@@ -46,21 +47,32 @@ impl Best {
     /// Adds matches that were not offered before.
     pub fn offer(&self, query: usize, matches: &[Match]) {
         self.update(query, |list| {
-            let within = matches.iter().filter(|found| found.distance <= list.limit);
-            let added = within.clone().count();
             list.matches
-                .reserve_exact(if list.matches.is_empty() { added } else { 0 });
-            list.matches.extend(within);
-            list.is_cut &= added == 0;
-            if list.matches.len() / 2 >= self.k {
-                list.cut(self.k);
+                .extend(matches.iter().filter(|found| found.distance <= list.limit));
+            list.is_sorted = false;
+        });
+    }
+
+    /// As [`Self::offer`], for matches that are in their order and within the radius.
+    pub fn offer_sorted(&self, query: usize, matches: impl Iterator<Item = Match>) {
+        self.update(query, |list| {
+            let first = list.matches.len();
+            list.matches.extend(matches.take(self.k));
+            list.is_sorted = first == 0;
+            if let Some(kth) = list.matches[first..].get(self.k - 1) {
+                list.limit = list.limit.min(kth.distance);
             }
         });
     }
 
-    /// The distance beyond which no row can be among the query's matches.
+    /// A distance beyond which no row can be among the query's matches.
     pub fn limit(&self, query: usize) -> f64 {
-        self.update(query, |list| list.cut(self.k))
+        self.lists[query].lock().limit
+    }
+
+    /// Lowers the limit as far as the matches so far allow.
+    pub fn tighten(&self, query: usize) {
+        self.update(query, |list| list.cut(self.k));
     }
 
     /// Whether the batch must be given up, and tried again with fewer queries.
@@ -69,48 +81,46 @@ impl Best {
         self.lists.len() > 1 && self.held.as_ref().is_some_and(is_over)
     }
 
-    pub fn finish(mut self) -> Vec<Vec<Match>> {
-        let matches: usize = self
-            .lists
-            .iter_mut()
-            .map(|list| list.get_mut().matches.len())
-            .sum();
-        let share = (self.lists.len() * PARALLEL_MATCHES).div_ceil(matches.max(1));
-        let sorted = |list: Mutex<List>| {
-            let mut matches = list.into_inner().matches;
-            matches.sort_unstable_by_key(place);
-            matches.truncate(self.k);
-            matches
-        };
-        self.lists
-            .into_par_iter()
+    pub fn finish(self) -> Vec<Vec<Match>> {
+        let mut lists: Vec<_> = self.lists.into_iter().map(Mutex::into_inner).collect();
+        let mut unsorted: Vec<_> = lists.iter_mut().filter(|list| !list.is_sorted).collect();
+        let matches: usize = unsorted.iter().map(|list| list.matches.len()).sum();
+        let share = (unsorted.len() * PARALLEL_MATCHES).div_ceil(matches.max(1));
+        unsorted
+            .par_iter_mut()
             .with_min_len(share)
-            .map(sorted)
-            .collect()
+            .for_each(|list| {
+                // The stable sort finds the runs that the GPU has sorted, and only merges them.
+                list.matches.sort_by_key(place);
+                list.matches.truncate(self.k);
+            });
+        lists.into_iter().map(|list| list.matches).collect()
     }
 
-    fn update(&self, query: usize, change: impl FnOnce(&mut List)) -> f64 {
+    fn update(&self, query: usize, change: impl FnOnce(&mut List)) {
         let mut list = self.lists[query].lock();
         let before = list.matches.len();
         change(&mut list);
+        if list.matches.len() / SLACK >= self.k {
+            list.cut(self.k);
+        }
         if let Some(held) = self.held.as_ref().filter(|_| list.matches.len() != before) {
             held.fetch_add(list.matches.len().wrapping_sub(before), Relaxed);
         }
-        list.limit
     }
 }
 
 impl List {
     fn cut(&mut self, k: usize) {
-        if !self.is_cut && self.matches.len() >= k {
+        if self.matches.len() >= k {
             self.limit = self
                 .matches
                 .select_nth_unstable_by_key(k - 1, place)
                 .1
                 .distance;
             self.matches.truncate(k);
+            self.is_sorted = false;
         }
-        self.is_cut = true;
     }
 }
 

@@ -17,6 +17,8 @@ use crate::vectors::Values;
 /// A tile of the base, and its scores for this many queries, stay in a core's own cache.
 const TILE_QUERIES: usize = 240;
 const TILE_ROWS: usize = 512;
+/// Very long rows make shorter tiles.
+const MOST_TILE_VALUES: usize = 1 << 21;
 const DIRECT_TILE_BYTES: usize = 128 << 10;
 /// Each thread gets about this many tasks, so that all finish together.
 const TASKS_PER_THREAD: usize = 8;
@@ -220,8 +222,9 @@ impl<'a> Scan<'a> {
     }
 
     fn run(&self) -> Result<()> {
+        let tile_rows = TILE_ROWS.min(MOST_TILE_VALUES / self.cpu.batch.dim);
         self.cpu
-            .for_each_tile(self.group, TILE_ROWS, |tile, queries, rows| {
+            .for_each_tile(self.group, tile_rows, |tile, queries, rows| {
                 self.load(tile, rows.clone());
                 pieces(queries, TILE_QUERIES)
                     .try_for_each(|queries| self.filter(tile, queries, rows.clone()))
@@ -312,6 +315,7 @@ impl<'a> Scan<'a> {
                     // Ties, or rows too close for single precision: only their distances can tell.
                     if candidates.len() > room / 4 * 3 {
                         self.settle(index, &mut candidates)?;
+                        self.cpu.batch.best.tighten(index);
                         self.narrow(index, query);
                     }
                 } else if search.radius.is_finite() && candidates.len() >= TILE_ROWS {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::best::{Best, MOST_MATCHES};
+use super::best::{Best, MOST_MATCHES, SLACK};
 use super::{Group, Neighbors, Rows, Search, cpu, gpu, overlap};
 use crate::device::Job;
 use crate::{Error, Result};
@@ -102,7 +102,7 @@ impl<'a> Searcher<'a> {
         let mut most = room / row_bytes;
         if self.search.radius == f64::INFINITY {
             let longest = groups.iter().map(|group| group.rows.len()).max();
-            most = most.min(MOST_MATCHES / 2 / self.search.k.min(longest.unwrap_or(0)).max(1));
+            most = most.min(MOST_MATCHES / SLACK / self.search.k.min(longest.unwrap_or(0)).max(1));
         }
         loop {
             let len = self.batch_queries.min(most).max(1);

@@ -13,8 +13,6 @@ mod rows;
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
-
 pub use exact::Searcher;
 pub(crate) use gpu::programs;
 pub use rows::Rows;
@@ -78,8 +76,7 @@ impl Group {
 }
 
 /// A row of the base and its distance from a query.
-#[repr(C)]
-#[derive(Debug, Clone, Copy, PartialEq, Pod, Zeroable)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Match {
     pub distance: f64,
     pub row: usize,

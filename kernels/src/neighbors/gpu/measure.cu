@@ -4,9 +4,9 @@
 #include "metrics.cuh"
 #include "select.cuh"
 
+// The key is the `ordered_key` of the distance.
 struct alignas(16) Match {
-  double distance;
-  u64 row;
+  u64 key, row;
 };
 
 // The rows, or the candidates, [first, first + count) for one query, and where their scratch starts.
@@ -57,14 +57,14 @@ extern "C" __global__ void measure(Measuring job, const List* lists, u32 most, M
       const double distance = pair_distance<METRIC, ROW_LANES>(query, job.rows + u64(shared_row) * job.dim, job.dim, job.p);
       if (turn == lane) own_distance = distance;
     }
-    if (own_distance <= list.limit) scratch[atomicAdd(&within, 1)] = {own_distance, row};
+    if (own_distance <= list.limit) scratch[atomicAdd(&within, 1)] = {ordered_key(own_distance), row};
   }
   __syncthreads();
 
   const u32 count = within;
   u64 last_key = ~0ull;
   u32 last_row = ~0u;
-  auto key = [&](u32 i) { return ordered_key(scratch[i].distance); };
+  auto key = [&](u32 i) { return scratch[i].key; };
   if (count > most) {
     const Selected<u64> kth = block_select<u64>(count, job.k, key);
     last_key = kth.key;
@@ -79,7 +79,7 @@ extern "C" __global__ void measure(Measuring job, const List* lists, u32 most, M
   __syncthreads();
   for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
     if (key(i) < last_key || (key(i) == last_key && scratch[i].row <= last_row)) {
-      matches[atomicAdd(&next, 1)] = {scratch[i].distance, job.first_row + scratch[i].row};
+      matches[atomicAdd(&next, 1)] = {key(i), job.first_row + scratch[i].row};
     }
   }
 }

@@ -8,9 +8,11 @@ use rayon::prelude::*;
 
 use super::{Block, Gpu, QUERY_THREADS, lanes, source};
 use crate::Result;
-use crate::device::{DevicePtr, Launch, Program, Source};
+use crate::device::{Buffer, DevicePtr, Launch, Program, Source};
 use crate::distance::Metric;
 use crate::neighbors::{Match, pieces};
+use crate::primitives::rows::Layout;
+use crate::primitives::sort::{Segments, sort_segments};
 use crate::vectors::Element;
 
 static SOURCE: Source = source("neighbors_measure", include_str!("measure.cu"));
@@ -18,8 +20,10 @@ static SOURCE: Source = source("neighbors_measure", include_str!("measure.cu"));
 /// Runs are cut so that there are about this many lists, which fills a GPU twice.
 const LISTS: usize = 4096;
 const LIST_ROWS: Range<usize> = 512..1 << 16;
-/// The matches that a thread fetches at a time.
-const STRETCH: usize = 1 << 15;
+/// The matches that a thread fetches at a time. With one more list, they should still fit a slab.
+const STRETCH: u32 = 125_000;
+/// On the device a match is its distance as an ordered key, and its row.
+const MATCH: Layout = Layout::new(1, 1);
 
 pub(super) fn program(metric: Metric, [left, right]: [Element; 2], dim: usize) -> Program {
     Program::new(&SOURCE)
@@ -106,9 +110,9 @@ impl Gpu<'_> {
         Ok(())
     }
 
-    /// Each pair of a launch needs scratch, and may be a match.
+    /// Each pair of a launch needs scratch, and may be a match, which needs room to be sorted.
     fn most_pairs(&self) -> usize {
-        (self.scratch_bytes() / (2 * size_of::<Match>())).max(1)
+        (self.scratch_bytes() / (3 * size_of::<Match>())).max(1)
     }
 
     fn launch_measure(
@@ -121,10 +125,10 @@ impl Gpu<'_> {
         let (stream, search, dim) = (self.stream, self.batch.search, self.batch.dim);
         // Selecting costs more than sending a few rows too many.
         let most = (search.k + search.k / 32 + 4).min(u32::MAX as usize) as u32;
-        let matches =
-            stream.alloc::<Match>(lists.iter().map(|list| list.count.min(most) as usize).sum())?;
+        let kept: usize = lists.iter().map(|list| list.count.min(most) as usize).sum();
+        let matches = stream.alloc::<u64>(MATCH.words() * kept)?;
         let (scratch, spans) = (
-            stream.alloc::<Match>(pairs)?,
+            stream.alloc::<[u64; 2]>(pairs)?,
             stream.zeros::<[u32; 2]>(1 + lists.len())?,
         );
         let job = Measuring {
@@ -159,38 +163,49 @@ impl Gpu<'_> {
             )
         }?;
 
-        let spans = stream.download(&spans)?;
-        let answer = |(list, &[start, len]): (&List, &[u32; 2])| {
-            (start as usize, len as usize, list.query as usize)
-        };
-        let mut answers: Vec<_> = lists
-            .iter()
-            .zip(&spans[1..])
-            .map(answer)
-            .filter(|answer| answer.1 > 0)
-            .collect();
-        answers.sort_unstable();
+        self.collect(lists, &stream.download(&spans)?[1..], &matches)
+    }
 
-        // Each thread fetches a stretch at a time, into memory that stays in its cache.
+    /// Sorts each list's matches, which lie at its span, and offers them to its query.
+    fn collect(&self, lists: &[List], spans: &[[u32; 2]], matches: &Buffer<u64>) -> Result<()> {
+        let answer = |(list, &[start, len]): (&List, &[u32; 2])| {
+            (len > 0).then_some((start..start + len, list.query))
+        };
+        let mut answers: Vec<_> = lists.iter().zip(spans).filter_map(answer).collect();
+        answers.sort_unstable_by_key(|(span, _)| span.start);
+        let offsets = [0]
+            .into_iter()
+            .chain(answers.iter().map(|(span, _)| span.end));
+        sort_segments(
+            self.stream,
+            MATCH,
+            matches,
+            &Segments::new(self.stream, offsets.collect())?,
+        )?;
+
+        // One stretch is read on this thread, which need not wait for the threads that are uploading.
         let stretches: Vec<_> = answers
-            .chunk_by(|a, b| a.0 / STRETCH == b.0 / STRETCH)
+            .chunk_by(|a, b| a.0.start / STRETCH == b.0.start / STRETCH)
             .collect();
-        let best = &self.batch.best;
-        stretches
-            .into_par_iter()
-            .try_for_each_init(Vec::new, |fetched, stretch| {
-                let first = stretch[0].0;
-                fetched.resize(stretch.iter().map(|answer| answer.1).sum(), Match::zeroed());
-                stream
-                    .job()
-                    .stream()?
-                    .download_into(&matches, first, fetched)?;
-                for &(start, len, query) in stretch {
-                    best.offer(query, &fetched[start - first..][..len]);
-                    // Cutting the list now spares the next piece from doing it on one thread.
-                    best.limit(query);
+        let (main, best) = (self.stream, &self.batch.best);
+        stretches.into_par_iter().try_for_each(|stretch| {
+            let (first, end) = (stretch[0].0.start, stretch[stretch.len() - 1].0.end);
+            let stream = main.job().stream()?;
+            stream.wait_for(main)?;
+            stream.download_with(matches, 2 * first as usize..2 * end as usize, |words| {
+                for (span, query) in stretch {
+                    let own = &words.as_chunks().0[(span.start - first) as usize..][..span.len()];
+                    best.offer_sorted(*query as usize, own.iter().map(decode));
                 }
-                Ok(())
             })
+        })
+    }
+}
+
+/// Undoes `ordered_key` of `select.cuh`.
+fn decode(&[key, row]: &[u64; 2]) -> Match {
+    Match {
+        distance: f64::from_bits(if key >> 63 == 1 { key ^ 1 << 63 } else { !key }),
+        row: row as usize,
     }
 }

@@ -120,7 +120,7 @@ impl Gpu<'_> {
             let operand = self.operand(block, &group.rows, method, kept)?;
             let query_bytes = method.row_bytes(self.batch);
             let scratch = self.scratch_bytes();
-            if 2 * capacity * size_of::<Match>() > scratch / 2 {
+            if 3 * capacity * size_of::<Match>() > scratch / 2 {
                 break;
             }
             let most = (scratch / (8 * capacity + query_bytes))
