@@ -1,7 +1,6 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
 mod distance;
-mod percentile;
 mod neighbors;
 mod percentile;
 mod session;
