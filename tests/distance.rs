@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_each_device("distance::agrees_with_stock", agrees_with_stock);
     suite.on_each_device("distance::dataframes_and_parameters", dataframes);
     suite.on_each_device("distance::memory_pool", memory_pool);
+    suite.test("distance::bands_stay_apart", bands_stay_apart);
     suite.test("distance::another_query_planner", another_planner);
     suite.test("distance::a_file_on_a_single_thread", single_thread);
 }
@@ -193,6 +194,21 @@ async fn memory_pool(device: Device) -> Result {
     assert!(
         refusal.message().unwrap().contains("PairwiseDistancesExec"),
         "{refusal:?}"
+    );
+    Ok(())
+}
+
+/// A repartition above the matrix would join its bands into batches of many gigabytes.
+async fn bands_stay_apart() -> Result {
+    let config = SessionConfig::new().with_target_partitions(4);
+    let context = Device::CPU.context_with(config, RuntimeEnvBuilder::new());
+    register(&context, "t", random_vectors(10, 2))?;
+    let sql = "EXPLAIN SELECT sum(distances[1]) FROM pairwise_distances(t, v, t, v, id)";
+    let plans = query(&context, sql).await?;
+    let plan = plans.column(1).as_string::<i32>().value(1);
+    assert!(
+        plan.contains("PairwiseDistancesExec") && !plan.contains("Repartition"),
+        "{plan}"
     );
     Ok(())
 }

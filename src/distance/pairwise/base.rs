@@ -1,7 +1,7 @@
 //! The base of a distance matrix: its batches, left where they are and read in the order of the ids.
 
 use datafusion::arrow::array::{Array, ArrayRef};
-use datafusion::arrow::compute::{SortOptions, concat, sort_to_indices};
+use datafusion::arrow::compute::{SortColumn, SortOptions, concat, lexsort_to_indices};
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -58,7 +58,13 @@ impl Unsorted {
                 descending: false,
                 nulls_first: false,
             };
-            let sorted = sort_to_indices(&ids, Some(nulls_last), None)?;
+            let sorted = lexsort_to_indices(
+                &[SortColumn {
+                    values: ids,
+                    options: Some(nulls_last),
+                }],
+                None,
+            )?;
             order = sorted
                 .values()
                 .iter()

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    ArrayRef, BooleanBufferBuilder, Float32Array, ListArray, RecordBatch,
+    ArrayRef, BooleanBufferBuilder, Float32Array, LargeListArray, RecordBatch,
 };
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
@@ -21,8 +21,8 @@ use datafusion::physical_plan::metrics::{
 };
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
-    InputDistributionRequirements, Partitioning, PlanProperties,
+    DisplayAs, DisplayFormatType, Distribution, EmptyRecordBatchStream, ExecutionPlan,
+    ExecutionPlanProperties, InputDistributionRequirements, Partitioning, PlanProperties,
 };
 use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::distance::{Distances, Metric, Pairwise};
@@ -38,7 +38,8 @@ use crate::vector::VectorColumn;
 /// The cells of one output batch, unless one row has more: enough to keep every copying thread busy.
 const BAND_CELLS: usize = 32 << 20;
 
-/// One partition, since each band already uses every core, or the GPU.
+/// All rows come from the first partition, since each band already uses every core, or the GPU. The
+/// others are empty. Without them DataFusion would repartition, and so join bands into huge batches.
 #[derive(Debug)]
 pub(super) struct PairwiseDistancesExec {
     queries: Arc<dyn ExecutionPlan>,
@@ -55,6 +56,7 @@ impl PairwiseDistancesExec {
         schema: SchemaRef,
         metric: Metric,
         settings: Settings,
+        partitions: usize,
     ) -> Result<Self> {
         let [queries, base] = take_function_args(NAME, inputs)?;
         let (emission, boundedness) = match base.boundedness() {
@@ -63,7 +65,7 @@ impl PairwiseDistancesExec {
         };
         let properties = PlanProperties::new(
             EquivalenceProperties::new(schema),
-            Partitioning::UnknownPartitioning(1),
+            Partitioning::UnknownPartitioning(partitions),
             emission,
             boundedness,
         );
@@ -120,6 +122,7 @@ impl ExecutionPlan for PairwiseDistancesExec {
             self.schema(),
             self.metric,
             self.settings.clone(),
+            self.properties.partitioning.partition_count(),
         )?))
     }
 
@@ -132,6 +135,9 @@ impl ExecutionPlan for PairwiseDistancesExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        if partition > 0 {
+            return Ok(Box::pin(EmptyRecordBatchStream::new(self.schema())));
+        }
         let queries = self.queries.execute(partition, Arc::clone(&context))?;
         let base = self.base.execute(partition, Arc::clone(&context))?;
         let work = Work {
@@ -247,7 +253,7 @@ fn to_lists(Distances { cells, valid }: Distances, valid_columns: &[bool]) -> Re
         valid.iter().for_each(|_| all.append_buffer(row.inner()));
         NullBuffer::new(all.finish())
     });
-    Ok(Arc::new(ListArray::try_new(
+    Ok(Arc::new(LargeListArray::try_new(
         Arc::new(Field::new_list_field(DataType::Float32, true)),
         OffsetBuffer::from_repeated_length(valid_columns.len(), valid.len()),
         Arc::new(Float32Array::new(cells.into(), cell_nulls)),

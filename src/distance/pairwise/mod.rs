@@ -103,7 +103,7 @@ impl Operation for PairwiseDistances {
             None,
             Arc::new(Field::new(
                 DISTANCES,
-                DataType::new_list(DataType::Float32, true),
+                DataType::new_large_list(DataType::Float32, true),
                 true,
             )),
         ));
@@ -125,6 +125,7 @@ impl Operation for PairwiseDistances {
             Arc::clone(planned.schema.inner()),
             metric,
             settings,
+            planned.session.config().target_partitions(),
         )?))
     }
 }

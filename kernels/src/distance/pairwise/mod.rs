@@ -52,7 +52,7 @@ impl<B: Rows> Pairwise<B> {
         if base.count() > i32::MAX as usize {
             let (rows, most) = (base.count(), i32::MAX);
             return Err(Error::Invalid(format!(
-                "the base has {rows} rows, but a list holds at most {most}"
+                "the base has {rows} rows, but a matrix has columns for at most {most}"
             )));
         }
         let (metric, mut dim) = (metric.simplest(), None);
