@@ -38,6 +38,10 @@ pub fn add(suite: &mut Suite) {
         a_base_larger_than_the_limit,
     );
     suite.on_gpu(
+        "neighbors::a_base_is_scanned_as_it_arrives",
+        a_base_is_scanned_as_it_arrives,
+    );
+    suite.on_gpu(
         "neighbors::a_base_stays_on_the_device",
         a_base_stays_on_the_device,
     );
@@ -394,10 +398,8 @@ fn invalid_rows_are_skipped(job: &Job) {
                 0,
             )
             .unwrap();
-        assert_eq!(
-            (&found.valid_queries[..], found.valid_rows),
-            (&valid[..], &valid[..])
-        );
+        assert_eq!(found.valid_queries, valid);
+        assert_eq!(found.invalid_rows, [0, 2, 3, 5, 6]);
         let matches: Vec<_> = found
             .matches
             .iter()
@@ -507,6 +509,37 @@ fn a_base_larger_than_the_limit(job: &Job) {
         &dense(&[0.0], 1),
         &dense(&[0.0], 1),
     );
+}
+
+/// The base is large enough to be sent in pieces, and sorted, so each is nearer than the one before.
+fn a_base_is_scanned_as_it_arrives(job: &Job) {
+    const DIM: usize = 256;
+    let value = |index: usize| match (index / DIM, index % DIM) {
+        (row, 0) if row % 50_000 == 49_999 => f32::NAN,
+        (row, k) => ((row * k % 1009) as f32).sin() + (row / 1000) as f32,
+    };
+    let values: Vec<_> = (0..150_001 * DIM).into_par_iter().map(value).collect();
+    let (base, queries) = (dense(&values, DIM), dense(&values[149_990 * DIM..], DIM));
+    for (metric, k) in [(Metric::L2, 10), (Metric::Dot, 300)] {
+        check(job, "pieces", Search::nearest(metric, k), &base, &queries);
+    }
+    let search = Search {
+        precision: Precision::Half,
+        ..Search::nearest(Metric::L2, 5)
+    };
+    let groups = [(0..4, 0..100_003), (4..11, 100_003..150_001)]
+        .map(|(queries, rows)| Group { queries, rows });
+    let mut searcher = Searcher::new(job, base.clone(), search).unwrap();
+    let found = searcher.search(&queries, &groups, 0).unwrap();
+    assert_eq!(found.invalid_rows, [49_999, 99_999, 149_999]);
+    for group in groups {
+        for query in group.queries {
+            assert!(
+                Oracle::new(&search, &base, group.rows.clone(), &queries, query)
+                    .accepts(&found.matches[query])
+            );
+        }
+    }
 }
 
 fn a_base_stays_on_the_device(job: &Job) {

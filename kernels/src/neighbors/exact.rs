@@ -21,7 +21,9 @@ pub struct Searcher<'a> {
     base: Rows<'a>,
     /// The length of the base's valid vectors, if it has any.
     dim: Option<usize>,
-    /// Empty until a device has read the whole base.
+    /// Known once a device has read the whole base.
+    invalid_rows: Option<Vec<usize>>,
+    /// The same as flags, once the CPU has needed them.
     valid_rows: Vec<bool>,
     resident: Option<gpu::Resident>,
     /// Shrinks when a radius lets in more matches than a batch may hold.
@@ -70,6 +72,7 @@ impl<'a> Searcher<'a> {
             search,
             base,
             dim,
+            invalid_rows: None,
             valid_rows: Vec::new(),
             resident: None,
         })
@@ -115,7 +118,7 @@ impl<'a> Searcher<'a> {
                     queries: range,
                     matches: best.finish(),
                     valid_queries,
-                    valid_rows: &self.valid_rows,
+                    invalid_rows: self.invalid_rows.as_deref().unwrap_or_default(),
                 });
             }
             self.batch_queries = range.len() / 4;
@@ -138,7 +141,8 @@ impl<'a> Searcher<'a> {
     fn search_batch(&mut self, queries: &Rows<'_>, groups: &[Group]) -> Result<(Best, Vec<bool>)> {
         let metric = self.search.metric;
         let Some(dim) = self.dim else {
-            self.valid_rows.resize(self.base.len(), false);
+            self.invalid_rows
+                .get_or_insert_with(|| (0..self.base.len()).collect());
             return Ok((
                 Best::new(&self.search, queries.len()),
                 queries.validate(metric, None)?,
@@ -155,7 +159,7 @@ impl<'a> Searcher<'a> {
         };
         if let Some(stream) = self.job.place(self.saving(queries, groups, dim))? {
             let batch = batch();
-            match gpu::search(&stream, &batch, &mut self.resident, &mut self.valid_rows) {
+            match gpu::search(&stream, &batch, &mut self.resident, &mut self.invalid_rows) {
                 Ok(valid_queries) => return Ok((batch.best, valid_queries)),
                 Err(error) => self.job.fall_back(error)?,
             }
@@ -163,6 +167,11 @@ impl<'a> Searcher<'a> {
         }
         if self.valid_rows.is_empty() {
             self.valid_rows = self.base.validate(metric, Some(dim))?;
+            self.invalid_rows = Some(
+                (0..self.base.len())
+                    .filter(|&row| !self.valid_rows[row])
+                    .collect(),
+            );
         }
         let (batch, valid_queries) = (batch(), queries.validate(metric, Some(dim))?);
         cpu::search(&batch, &valid_queries, &self.valid_rows)?;

@@ -90,8 +90,8 @@ pub struct Neighbors<'a> {
     pub matches: Vec<Vec<Match>>,
     /// Whether each query is a valid vector.
     pub valid_queries: Vec<bool>,
-    /// Whether each row of the base is a valid vector.
-    pub valid_rows: &'a [bool],
+    /// The rows of the base that are not valid vectors, in order.
+    pub invalid_rows: &'a [usize],
 }
 
 /// The part of `range` that lies in `within`.

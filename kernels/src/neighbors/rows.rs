@@ -81,13 +81,14 @@ impl<'a> Rows<'a> {
         self.flags(|row| is_valid(metric, row, dim))
     }
 
-    /// Which rows have the length `dim`. The others must be invalid, and only they are read.
-    pub(super) fn fit(&self, metric: Metric, dim: usize) -> Result<Vec<bool>> {
+    /// Which rows have the length `dim`, unless plainly all do. The others must be invalid, and only they are read.
+    pub(super) fn fit(&self, metric: Metric, dim: usize) -> Result<Option<Vec<bool>>> {
         let fits = |part: &Vectors<'_>| part.as_dense().is_some_and(|dense| dense.1 == dim);
         if self.parts.iter().all(fits) {
-            return Ok(vec![true; self.len()]);
+            return Ok(None);
         }
         self.flags(|row| Ok(row.len() == dim || is_valid(metric, row, Some(dim))?))
+            .map(Some)
     }
 
     /// Fills `out` from byte `start` of the matrix whose rows these are. Rows of any length but

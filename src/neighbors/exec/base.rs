@@ -123,7 +123,8 @@ impl Table {
 
 /// The base's rows sorted by partition, and then as ties fall. Row `i` of a search is `order[i]`.
 pub(super) struct Layout {
-    pub order: Vec<u32>,
+    /// Absent if the rows are searched as they came.
+    pub order: Option<Vec<u32>>,
     /// The parts of `order` that are searched apart. Partitions are never compared, so their vectors
     /// may differ in length; each length has a section.
     pub sections: Vec<Range<usize>>,
@@ -209,7 +210,7 @@ impl Layout {
             );
         };
         let mut layout = Self {
-            order: (0..len).collect(),
+            order: None,
             sections: std::iter::once(0..base.len()).collect(),
             partitions: vec![Partition {
                 section: 0,
@@ -240,7 +241,7 @@ impl Layout {
         let ties = LexicographicalComparator::try_new(&ties)?;
         let mut partitions: Vec<_> = layout.partitions.iter().collect();
         partitions.sort_unstable();
-        let mut rest = &mut layout.order[..];
+        let mut rest = &mut layout.order.get_or_insert_with(|| (0..len).collect())[..];
         let runs = partitions
             .into_iter()
             .filter_map(|partition| rest.split_off_mut(..partition.rows.1 - partition.rows.0));
@@ -290,9 +291,9 @@ impl Layout {
             }
             self.sections.push(start..end);
         }
-        self.order.truncate(end);
+        let order = self.order.insert(vec![0; end]);
         for (row, number) in keyed() {
-            self.order[next[number]] = row as u32;
+            order[next[number]] = row as u32;
             next[number] += 1;
         }
     }

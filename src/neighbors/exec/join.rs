@@ -37,10 +37,13 @@ pub(super) struct Join {
 /// The part of the base whose vectors have one length.
 struct Section<'a> {
     searcher: Searcher<'a>,
-    order: &'a [u32],
-    /// The section's invalid rows, in order, once a search has found them.
-    invalid: Option<Vec<usize>>,
+    order: Order<'a>,
+    /// Whether the section's invalid rows are in the metric.
+    is_counted: bool,
 }
+
+/// The base's row for each row of a search, unless they are the same.
+type Order<'a> = Option<&'a [u32]>;
 
 /// A query of a chunk, and the rows of its section that it may match.
 #[derive(Clone)]
@@ -54,18 +57,22 @@ impl Join {
         let timer = self.baseline.elapsed_compute().timer();
         let mut keys = Keys::new(&self.spec);
         let layout = Layout::new(&self.spec, &base, &mut keys)?;
-        self.reservation.try_grow(size_of_val(&layout.order[..]))?;
+        self.reservation
+            .try_grow(layout.order.as_deref().map_or(0, size_of_val))?;
         let section = |range: &Range<usize>| {
-            let order = &layout.order[range.clone()];
-            let search = Search {
-                k: 1,
-                ..self.spec.search
-            };
-            let searcher = Searcher::new(&self.job, base.rows().ordered(order), search)?;
+            let order = layout.order.as_ref().map(|order| &order[range.clone()]);
+            let rows = order.map_or_else(|| base.rows(), |order| base.rows().ordered(order));
             Ok(Section {
-                searcher,
+                searcher: Searcher::new(
+                    &self.job,
+                    rows,
+                    Search {
+                        k: 1,
+                        ..self.spec.search
+                    },
+                )?,
                 order,
-                invalid: None,
+                is_counted: false,
             })
         };
         let mut sections = layout
@@ -116,7 +123,7 @@ impl Join {
                     }
                     None => run
                         .iter()
-                        .try_for_each(|&(_, index)| chunk.push(index, &[], &[]))?,
+                        .try_for_each(|&(_, index)| chunk.push(index, &[], None))?,
                 }
             }
             chunk.flush()?;
@@ -163,13 +170,9 @@ impl Chunk<'_> {
                     .searcher
                     .search(&rows, &groups, next)
                     .map_err(failure(NAME))?;
-                let invalid_rows = section.invalid.get_or_insert_with(|| {
-                    let rows = Vec::from_iter(
-                        (0..found.valid_rows.len()).filter(|&row| !found.valid_rows[row]),
-                    );
-                    invalid.add(rows.len());
-                    rows
-                });
+                if !std::mem::replace(&mut section.is_counted, true) {
+                    invalid.add(found.invalid_rows.len());
+                }
                 if is_first_round {
                     invalid.add(found.valid_queries.iter().filter(|valid| !**valid).count());
                 }
@@ -182,7 +185,7 @@ impl Chunk<'_> {
                         spec.nulls,
                         depth,
                         &query.rows,
-                        is_valid.then_some(invalid_rows),
+                        is_valid.then_some(found.invalid_rows),
                     );
                 }
                 held.resize(lists.iter().map(|list| size_of_val(&list[..])).sum());
@@ -209,7 +212,7 @@ impl Chunk<'_> {
     }
 
     /// Drops the candidates that fail the condition.
-    fn filter(&self, queries: &[Query], lists: &mut [Vec<Match>], order: &[u32]) -> Result<()> {
+    fn filter(&self, queries: &[Query], lists: &mut [Vec<Match>], order: Order<'_>) -> Result<()> {
         let Some(condition) = &self.join.spec.condition else {
             return Ok(());
         };
@@ -247,7 +250,7 @@ impl Chunk<'_> {
             })
     }
 
-    fn push(&mut self, query: u32, matches: &[Match], order: &[u32]) -> Result<()> {
+    fn push(&mut self, query: u32, matches: &[Match], order: Order<'_>) -> Result<()> {
         self.pairs.extend(pairs(query, matches, order));
         if matches.is_empty() && self.join.spec.keep_unmatched {
             self.pairs.push(Pair {
@@ -300,11 +303,11 @@ impl Chunk<'_> {
 fn pairs<'a>(
     query: u32,
     matches: &'a [Match],
-    order: &'a [u32],
+    order: Order<'a>,
 ) -> impl Iterator<Item = Pair> + 'a {
     (1..).zip(matches).map(move |(rank, found)| Pair {
         query,
-        row: order[found.row],
+        row: order.map_or(found.row as u32, |order| order[found.row]),
         rank,
         distance: found.distance,
     })
@@ -333,7 +336,7 @@ fn add_null_distances(
     nulls: NullDistances,
     depth: usize,
     rows: &Range<usize>,
-    invalid: Option<&Vec<usize>>,
+    invalid: Option<&[usize]>,
 ) {
     let (place, room) = match nulls {
         NullDistances::Skip => return,

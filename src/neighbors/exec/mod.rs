@@ -197,7 +197,9 @@ impl ExecutionPlan for KnnJoinExec {
     ) -> Result<SendableRecordBatchStream> {
         let queries = self.queries.execute(partition, Arc::clone(&context))?;
         let base = execute_stream_partitioned(Arc::clone(&self.base), Arc::clone(&context))?;
-        let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), 2);
+        // Batches are built one for each thread at a time.
+        let mut stream =
+            RecordBatchReceiverStreamBuilder::new(self.schema(), rayon::current_num_threads());
         let summary = || MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
         summary().gauge("estimated_recall", partition).set(1);
         let join = Join {

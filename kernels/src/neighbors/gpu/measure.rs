@@ -72,13 +72,17 @@ struct Measuring {
 impl Gpu<'_> {
     /// Measures each query against every row of its run.
     pub(super) fn measure_runs(&self, block: &Block, runs: &[(u32, Range<usize>)]) -> Result<()> {
+        block.wait(self.stream, block.rows.len())?;
         let pairs: usize = runs.iter().map(|(_, rows)| rows.len()).sum();
         let len = (pairs / LISTS)
             .clamp(LIST_ROWS.start, LIST_ROWS.end)
             .min(self.most_pairs());
         let lists = runs.iter().flat_map(|(query, rows)| {
-            pieces(rows.start - block.first..rows.end - block.first, len)
-                .map(|rows| List::new(*query, rows))
+            pieces(
+                rows.start - block.rows.start..rows.end - block.rows.start,
+                len,
+            )
+            .map(|rows| List::new(*query, rows))
         });
         self.measure(block, lists, [DevicePtr::default(); 2])
     }
@@ -137,7 +141,7 @@ impl Gpu<'_> {
             valid: block.valid.at(0),
             candidates,
             p: search.metric.p().unwrap_or(0.0),
-            first_row: block.first as u64,
+            first_row: block.rows.start as u64,
             dim: dim as u32,
             k: search.k as u32,
         };

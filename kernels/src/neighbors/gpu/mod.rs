@@ -1,14 +1,12 @@
 //! The exact search on the GPU.
 //!
-//! The base is taken in blocks that fit the device, and a block is searched piece by piece while it
-//! is still arriving. Nothing but the host's lists of best matches carries over between pieces.
+//! The base is taken in blocks that fit the device, and a block is scanned while it is still arriving.
+//! Nothing but the host's lists of best matches carries over between blocks.
 
 mod block;
 mod measure;
 mod operand;
 mod scan;
-
-use std::ops::Range;
 
 use super::exact::Batch;
 use super::{Group, overlap, pieces};
@@ -28,12 +26,12 @@ const QUERY_THREADS: usize = 128;
 const THREADS: usize = 256;
 
 /// Searches for a batch, and says which of its queries are valid. A base that fits is left in
-/// `resident`, and `valid_rows` is filled once the whole base has been seen.
+/// `resident`, and `invalid_rows` is set once the whole base has been seen.
 pub(super) fn search(
     stream: &Stream,
     batch: &Batch<'_>,
     resident: &mut Option<Resident>,
-    valid_rows: &mut Vec<bool>,
+    invalid_rows: &mut Option<Vec<usize>>,
 ) -> Result<Vec<bool>> {
     let Batch {
         search, base, dim, ..
@@ -44,35 +42,42 @@ pub(super) fn search(
         batch.queries,
         0..batch.queries.len(),
         dim,
-        |_, _| Ok(()),
+        |_| Ok(()),
     )?;
+    let mut valid_queries = vec![true; batch.queries.len()];
+    queries
+        .invalid_rows()?
+        .into_iter()
+        .for_each(|query| valid_queries[query] = false);
     let gpu = Gpu {
         stream,
         batch,
-        valid_queries: queries.validity()?,
         queries,
+        valid_queries,
     };
     if let Some(Resident { block, operand }) = resident {
-        gpu.search(block, 0..base.len(), operand)?;
+        gpu.search(block, operand)?;
         return Ok(gpu.valid_queries);
     }
 
     let available = stream.available_memory();
     let room = available - (available / 2).min(3 * SCRATCH_BYTES);
     let row_bytes = dim * base.element().size() + Operand::row_bytes(batch) + 1;
-    let mut valid = Vec::with_capacity(base.len());
+    let mut invalid = Vec::new();
     for rows in pieces(0..base.len(), (room / row_bytes).max(1)) {
-        let search_piece = |block: &Block, piece| gpu.search(block, piece, &mut None);
-        let block = Block::upload(stream, search.metric, base, rows.clone(), dim, search_piece)?;
-        valid.extend(block.validity()?);
-        if rows.len() == base.len() {
+        // This operand is not kept: one made in a single part needs fewer rounds.
+        let block = Block::upload(stream, search.metric, base, rows, dim, |block| {
+            gpu.search(block, &mut None)
+        })?;
+        invalid.extend(block.invalid_rows()?);
+        if block.rows.len() == base.len() {
             *resident = Some(Resident {
                 block,
                 operand: None,
             });
         }
     }
-    *valid_rows = valid;
+    *invalid_rows = Some(invalid);
     Ok(gpu.valid_queries)
 }
 
@@ -93,16 +98,11 @@ struct Gpu<'a> {
 impl Gpu<'_> {
     /// Large groups are scanned one by one. All the others are measured together, so many small
     /// partitions cost one launch.
-    fn search(
-        &self,
-        block: &Block,
-        piece: Range<usize>,
-        operand: &mut Option<Operand>,
-    ) -> Result<()> {
+    fn search(&self, block: &Block, operand: &mut Option<Operand>) -> Result<()> {
         let mut unscanned = Vec::new();
         for group in self.batch.groups {
             let group = Group {
-                rows: overlap(&group.rows, &piece),
+                rows: overlap(&group.rows, &block.rows),
                 ..group.clone()
             };
             if group.rows.is_empty() || self.batch.best.is_crowded() {

@@ -1,5 +1,7 @@
 //! Rows in the form in which a scan reads them, and the two scans: on tensor cores, and by tiles.
 
+use std::cell::Cell;
+use std::iter;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -13,7 +15,7 @@ use crate::distance::gpu::{TileFormat, TileRows};
 use crate::neighbors::bound::{Bound, Frame};
 use crate::neighbors::exact::Batch;
 use crate::neighbors::rows::Shuffle;
-use crate::primitives::product::{HalfMatrix, Halves, Product, SLICE, StripGrid};
+use crate::primitives::product::{HalfMatrix, Halves, Product, SLICE, StripGrid, TILE_COLUMNS};
 
 static SCAN: Source = source("neighbors_scan", include_str!("scan.cu"));
 static SCAN_TILES: Source = source("neighbors_scan_tiles", include_str!("scan_tiles.cu"));
@@ -38,10 +40,15 @@ pub(super) enum Method {
     Tiles,
 }
 
-/// A run of the base, shuffled so that any number of its first columns is an even sample.
+/// A run of the base, in parts. Each is shuffled, so that any number of its first columns is an even
+/// sample of it.
 pub(super) struct Operand {
     pub rows: Range<usize>,
     pub method: Method,
+    /// The columns of each part. There are several if the rows were still arriving.
+    pub parts: Vec<Range<usize>>,
+    /// How many of the parts have been filled in.
+    ready: Cell<usize>,
     /// The row of the block that each column holds.
     pub picks: Buffer<u32>,
     pub form: Form,
@@ -136,22 +143,70 @@ impl Gpu<'_> {
             return Ok(kept.insert(operand));
         }
         let picks = self.stream.alloc(rows.len())?;
-        let shuffle = Shuffle::new(rows.start - block.first..rows.end - block.first);
-        let (kernel, launch) = (
-            block.kernel(self.stream, "shuffle")?,
-            Launch::covering(rows.len(), THREADS),
-        );
-        // SAFETY: the kernel writes one pick for each row of the shuffle.
-        unsafe { self.stream.launch(kernel, launch, &[&shuffle, &picks]) }?;
+        let (form, mut ends) = match method {
+            Method::TensorCores => (Form::Halves(self.packed(rows)?), block.awaited_ends()),
+            Method::Tiles => {
+                self.shuffle(block, rows, &picks, &(0..rows.len()))?;
+                (Form::Tiles(self.tile_rows(block, &picks)?), Vec::new())
+            }
+        };
+        ends.retain(|&end| rows.start == block.rows.start && end < rows.len());
+        ends.push(rows.len());
+        let starts = iter::once(0).chain(ends.clone());
         Ok(kept.insert(Operand {
-            form: match method {
-                Method::TensorCores => Form::Halves(self.pack(block, rows, &picks)?),
-                Method::Tiles => Form::Tiles(self.tile_rows(block, &picks)?),
-            },
             rows: rows.clone(),
             method,
+            parts: starts.zip(ends).map(|(start, end)| start..end).collect(),
+            ready: Cell::new(0),
             picks,
+            form,
         }))
+    }
+
+    /// Fills in a part of the operand, once its rows have arrived. Parts are asked for in order.
+    pub(super) fn fill(&self, block: &Block, operand: &Operand, part: usize) -> Result<()> {
+        let (Form::Halves(packed), true) = (&operand.form, part == operand.ready.get()) else {
+            return Ok(());
+        };
+        let columns = &operand.parts[part];
+        self.shuffle(block, &operand.rows, &operand.picks, columns)?;
+        let packing = packed.packing(block, &operand.picks, &packed.halves);
+        let (first, end) = (columns.start as u32, columns.end as u32);
+        let launch = Launch::covering(32 * columns.len().next_multiple_of(TILE_COLUMNS), THREADS);
+        let kernel = block.kernel(self.stream, "pack_rows")?;
+        // SAFETY: a part starts a tile, there is one warp for each of its padded columns, and the picks
+        // are rows of the block.
+        unsafe {
+            self.stream.launch(
+                kernel,
+                launch,
+                &[&packing, &first, &end, &block.valid, &packed.biases],
+            )
+        }?;
+        operand.ready.set(part + 1);
+        Ok(())
+    }
+
+    /// Waits for the rows of some columns, and picks them.
+    fn shuffle(
+        &self,
+        block: &Block,
+        rows: &Range<usize>,
+        picks: &Buffer<u32>,
+        columns: &Range<usize>,
+    ) -> Result<()> {
+        let first = rows.start - block.rows.start;
+        block.wait(self.stream, first + columns.end)?;
+        let shuffle = Shuffle::new(first + columns.start..first + columns.end);
+        let (kernel, launch) = (
+            block.kernel(self.stream, "shuffle")?,
+            Launch::covering(columns.len(), THREADS),
+        );
+        // SAFETY: the kernel writes one pick for each column.
+        unsafe {
+            self.stream
+                .launch(kernel, launch, &[&shuffle, &picks.at(columns.start)])
+        }
     }
 
     /// Prepares `queries` for the operand, and starts their candidates from their limits so far.
@@ -245,34 +300,20 @@ impl Gpu<'_> {
         }
     }
 
-    fn pack(&self, block: &Block, rows: &Range<usize>, picks: &Buffer<u32>) -> Result<Packed> {
+    /// Room for the rows' halves, and their frame.
+    fn packed(&self, rows: &Range<usize>) -> Result<Packed> {
         let Batch {
             search, base, dim, ..
         } = *self.batch;
         let frame = Frame::fit(search.metric, base, rows.clone(), dim);
         let halves = HalfMatrix::alloc(self.stream, rows.len(), dim)?;
-        let packed = Packed {
+        Ok(Packed {
             centre: self.stream.upload(&frame.centre)?,
             bound: Bound::half(&frame),
             biases: self.stream.alloc(halves.padded_rows())?,
             frame,
             halves,
-        };
-        let (packing, count) = (
-            packed.packing(block, picks, &packed.halves),
-            rows.len() as u32,
-        );
-        let launch = Launch::covering(32 * packed.biases.len(), THREADS);
-        let kernel = block.kernel(self.stream, "pack_rows")?;
-        // SAFETY: there is one warp for each padded column, and the picks are rows of the block.
-        unsafe {
-            self.stream.launch(
-                kernel,
-                launch,
-                &[&packing, &count, &block.valid, &packed.biases],
-            )
-        }?;
-        Ok(packed)
+        })
     }
 
     fn tile_rows(&self, block: &Block, picks: &Buffer<u32>) -> Result<TileRows> {

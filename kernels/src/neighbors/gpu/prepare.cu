@@ -71,10 +71,10 @@ struct Packing {
 };
 
 // A warp owns a column of the product, padding included. Its bias is what it adds to its products.
-extern "C" __global__ void pack_rows(Packing packing, u32 count, const u8* valid, float* biases) {
-  const u64 place = grid_thread() / WARP;
+extern "C" __global__ void pack_rows(Packing packing, u32 first, u32 end, const u8* valid, float* biases) {
+  const u64 place = first + grid_thread() / WARP;
   float bias = NOT_A_NUMBER;
-  if (place < count && valid[packing.picks[place]]) {
+  if (place < end && valid[packing.picks[place]]) {
     const float squared = packing.warp_place(place);
     bias = isinf(squared) ? INFINITE : DOT ? __double2float_ru(packing.bound.slack(sqrt(double(squared)))) : -squared / 2;
   } else {

@@ -175,16 +175,22 @@ impl Gpu<'_> {
         };
         let tighten = stream.kernel(&tighten_program(metric), "tighten")?;
         let (launch, k) = (Launch::new(queries.len(), QUERY_THREADS), search.k as u32);
-        for columns in rounds(operand.rows.len(), search.k) {
-            scan(columns)?;
-            // SAFETY: there is one block for each slot, and the biases are read only if they exist.
-            unsafe {
-                stream.launch(
-                    tighten,
-                    launch,
-                    &[&candidates.argument(), &k, &bound, &biases],
-                )
-            }?;
+        for (index, part) in operand.parts.iter().enumerate() {
+            self.fill(block, operand, index)?;
+            for columns in rounds(part.len(), search.k) {
+                // A later part adds few candidates, unless the base is sorted and its rows are nearer.
+                let is_needed = index == 0 || part.start + columns.end == operand.rows.len();
+                let fewest = if is_needed { k } else { k.saturating_mul(2) };
+                scan(part.start + columns.start..part.start + columns.end)?;
+                // SAFETY: there is one block for each slot, and the biases are read only if they exist.
+                unsafe {
+                    stream.launch(
+                        tighten,
+                        launch,
+                        &[&candidates.argument(), &k, &fewest, &bound, &biases],
+                    )
+                }?;
+            }
         }
 
         let counts = stream.download(&candidates.counts)?;

@@ -4,12 +4,12 @@
 #include "candidates.cuh"
 #include "select.cuh"
 
-// A block owns a slot.
-extern "C" __global__ void tighten(Candidates candidates, u32 k, Bound bound, const float* biases) {
+// A block owns a slot, and leaves it alone if it has fewer than `fewest` candidates, which is k or more.
+extern "C" __global__ void tighten(Candidates candidates, u32 k, u32 fewest, Bound bound, const float* biases) {
   __shared__ u32 kept;
   const u32 slot = blockIdx.x, count = candidates.counts[slot];
   if (count > candidates.capacity && threadIdx.x == 0) candidates.thresholds[slot] = NOT_A_NUMBER;
-  if (count > candidates.capacity || count < k) return;
+  if (count > candidates.capacity || count < fewest) return;
 
   Candidate* entries = candidates.of(slot);
   const float norm = candidates.norms[slot], before = candidates.thresholds[slot];
