@@ -17,6 +17,7 @@ from contextlib import closing
 from fnmatch import fnmatch
 from pathlib import Path
 
+import boosting
 import distance
 import neighbors
 import percentile
@@ -27,6 +28,7 @@ CAPABILITIES = {
     "percentile": percentile.jobs,
     "distance": distance.jobs,
     "neighbors": neighbors.jobs,
+    "boosting": boosting.jobs,
 }
 
 ROOT = Path(__file__).resolve().parent.parent

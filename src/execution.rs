@@ -4,9 +4,14 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::human_readable_size;
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{ScalarValue, exec_datafusion_err, human_readable_size};
 use datafusion::error::{DataFusionError, Result};
+use datafusion::logical_expr::ColumnarValue;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::metrics::{
     CustomMetricValue, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue,
 };
@@ -19,6 +24,27 @@ pub(crate) fn kernel_error(error: Error) -> DataFusionError {
         Error::OutOfMemory { .. } => DataFusionError::ResourcesExhausted(error.to_string()),
         _ => DataFusionError::Execution(error.to_string()),
     }
+}
+
+/// Converts an error, and names `function` if the fault is in its input.
+pub(crate) fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
+    move |error| match error {
+        Error::Invalid(cause) => exec_datafusion_err!("{function}: {cause}"),
+        other => kernel_error(other),
+    }
+}
+
+/// The value of an argument that reads no column. Literals do not survive FFI, so it is evaluated.
+pub(crate) fn constant(argument: &Arc<dyn PhysicalExpr>) -> Result<Option<ScalarValue>> {
+    if !collect_columns(argument).is_empty() {
+        return Ok(None);
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(1));
+    let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &options)?;
+    Ok(Some(match argument.evaluate(&row)? {
+        ColumnarValue::Scalar(value) => value,
+        ColumnarValue::Array(values) => ScalarValue::try_from_array(&values, 0)?,
+    }))
 }
 
 /// Runs `work` on a thread that may block. If the future is dropped first, as when a query is

@@ -11,6 +11,7 @@
 
 #![deny(unsafe_code)]
 
+mod boosting;
 mod config;
 mod distance;
 mod execution;

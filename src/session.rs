@@ -5,15 +5,16 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::SessionContext;
 
 use crate::config::{CudaOptions, Settings};
-use crate::{distance, neighbors, planner, status};
+use crate::{boosting, distance, neighbors, percentile, planner, status};
 
 /// Each capability adds its functions, rules and planners here.
 fn install(builder: &mut SessionStateBuilder) {
     status::register(builder);
-    crate::percentile::register(builder);
+    percentile::register(builder);
     planner::register(builder);
     distance::register(builder);
     neighbors::register(builder);
+    boosting::register(builder);
 }
 
 /// A context with DataFusion's default features and this extension.

@@ -3,6 +3,7 @@
 //! [`device`] finds the GPU, compiles kernels and moves data. Every algorithm takes a
 //! [`Job`](device::Job), which says where it may run and records what it did.
 
+pub mod boosting;
 pub mod device;
 pub mod digest;
 pub mod distance;
@@ -20,6 +21,7 @@ pub fn programs() -> Vec<device::Program> {
         distance::gpu::programs(),
         digest::programs(),
         neighbors::programs(),
+        boosting::programs(),
     ];
     lists.concat()
 }

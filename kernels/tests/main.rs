@@ -1,5 +1,6 @@
 //! The tests of the kernels crate. Those that need a GPU, or NVRTC, are skipped without one.
 
+mod boosting;
 mod device;
 mod digest;
 mod distance;
@@ -14,6 +15,7 @@ fn main() {
     suite.compile(datafusion_cuda_kernels::programs());
     device::add(&mut suite);
     digest::add(&mut suite);
+    boosting::add(&mut suite);
     distance::add(&mut suite);
     neighbors::add(&mut suite);
     product::add(&mut suite);

@@ -16,8 +16,9 @@ use datafusion::logical_expr::{
 use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::distance::{Metric, Order, Pairs};
 
-use super::{SECTION, failure};
+use super::SECTION;
 use crate::config::Settings;
+use crate::execution::failure;
 use crate::vector::{VectorColumn, check_type, list_item};
 
 #[derive(Debug)]

@@ -9,15 +9,11 @@ mod to_vector;
 
 use std::sync::Arc;
 
-use datafusion::common::exec_datafusion_err;
-use datafusion::error::DataFusionError;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{DocSection, ScalarUDF};
-use datafusion_cuda_kernels::Error;
 
 pub(crate) use call::DistanceCall;
 
-use crate::execution::kernel_error;
 use crate::planner;
 
 const SECTION: DocSection = DocSection {
@@ -46,12 +42,4 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
         .get_or_insert_default()
         .push(Arc::new(sort_keys::ProjectSortKeys));
     planner::add_table_function(builder, pairwise::PairwiseDistances);
-}
-
-/// Converts an error, and names `function` if the fault is in its input.
-pub(crate) fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
-    move |error| match error {
-        Error::Invalid(cause) => exec_datafusion_err!("{function}: {cause}"),
-        other => kernel_error(other),
-    }
 }

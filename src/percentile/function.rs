@@ -2,19 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::array::RecordBatchOptions;
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use datafusion::common::{ScalarValue, plan_datafusion_err};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::plan_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::{AggregateOrderSensitivity, format_state_name};
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, ColumnarValue, Documentation, GroupsAccumulator,
-    Signature, Volatility,
+    Accumulator, AggregateUDF, AggregateUDFImpl, Documentation, GroupsAccumulator, Signature,
+    Volatility,
 };
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::utils::collect_columns;
 use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::digest::Retention;
 
@@ -24,6 +21,7 @@ use super::documentation;
 use super::groups::DigestGroups;
 use super::window::frame_accumulator;
 use crate::config::Settings;
+use crate::execution::constant;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct DigestAggregate {
@@ -54,17 +52,7 @@ impl DigestAggregate {
     }
 
     pub fn call(&self, first: &DataType, arguments: &[Arc<dyn PhysicalExpr>]) -> Result<Call> {
-        // Literals do not survive FFI, so constants are evaluated instead of matched.
-        let options = RecordBatchOptions::new().with_row_count(Some(1));
-        let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &options)?;
-        let evaluate = |argument: &Arc<dyn PhysicalExpr>| match collect_columns(argument).is_empty()
-        {
-            true => match argument.evaluate(&row)? {
-                ColumnarValue::Scalar(value) => Ok(value),
-                ColumnarValue::Array(values) => ScalarValue::try_from_array(&values, 0),
-            },
-            false => Err(self.not_constant(argument)),
-        };
+        let evaluate = |argument| constant(argument)?.ok_or_else(|| self.not_constant(argument));
         let constants = arguments.iter().skip(self.kind.columns()).map(evaluate);
         Call::new(
             self.kind,

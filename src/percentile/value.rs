@@ -143,13 +143,5 @@ pub(super) fn lists(
 
 /// The element type of any kind of list.
 pub(super) fn element_type(data_type: &DataType) -> Option<&DataType> {
-    use DataType::*;
-    match data_type {
-        List(field)
-        | LargeList(field)
-        | ListView(field)
-        | LargeListView(field)
-        | FixedSizeList(field, _) => Some(field.data_type()),
-        _ => None,
-    }
+    crate::vector::list_item(data_type).map(|item| item.data_type())
 }

@@ -57,6 +57,13 @@ impl Stream {
         Ok(buffer)
     }
 
+    /// Zeroes the first `len` values of `buffer`.
+    pub fn zero_first<T: Pod>(&self, buffer: &Buffer<T>, len: usize) -> Result<()> {
+        let (raw, bytes) = (self.enter()?, (buffer.at(len).0 - buffer.address) as usize);
+        // SAFETY: `at` checked the range.
+        Ok(unsafe { result::memset_d8_async(buffer.address, 0, bytes, raw) }?)
+    }
+
     /// Sets every byte of `buffer`.
     pub fn fill_bytes<T: Pod>(&self, buffer: &Buffer<T>, byte: u8) -> Result<()> {
         let raw = self.enter()?;

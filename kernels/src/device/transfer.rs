@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::pinned::{SLAB_BYTES, Slab};
 use super::stats::Counter;
-use super::write_around::{STAGE_BYTES, fill_around};
+use super::write_around::{STAGE_BYTES, fill_around, map_around};
 use super::{Buffer, DevicePtr, Stream};
 use crate::Result;
 
@@ -251,18 +251,21 @@ impl<T: Pod> Appender<T> {
 
     /// Adds `len` values, which `fill(start, slab)` writes in one or more pieces.
     pub fn append(&mut self, len: usize, mut fill: impl FnMut(usize, &mut [T])) -> Result<()> {
+        self.write(len, |start, slab| {
+            fill_around(slab, 1, APPENDED_PART_BYTES, |offset, part| {
+                fill(start + offset, part)
+            })
+        })
+    }
+
+    fn write(&mut self, len: usize, mut fill: impl FnMut(usize, &mut [T])) -> Result<()> {
         assert!(len <= self.room());
         let mut start = 0;
         while start < len {
             let free = &mut self.ring.current(self.buffer.stream())?[self.staged..];
             let count = free.len().min(len - start);
             let is_full = count == free.len();
-            fill_around(
-                &mut free[..count],
-                1,
-                APPENDED_PART_BYTES,
-                |offset, part| fill(start + offset, part),
-            );
+            fill(start, &mut free[..count]);
             start += count;
             self.staged += count;
             if is_full {
@@ -286,5 +289,14 @@ impl<T: Pod> Appender<T> {
         self.ring.send::<T>(self.buffer.stream(), to, self.staged)?;
         self.sent += mem::take(&mut self.staged);
         Ok(())
+    }
+}
+
+impl Appender<u64> {
+    /// Adds each of `words`, mapped. This is quicker than [`Self::append`].
+    pub fn append_mapped(&mut self, words: &[u64], map: impl Fn(u64) -> u64 + Copy) -> Result<()> {
+        self.write(words.len(), |start, slab| {
+            map_around(&words[start..][..slab.len()], slab, map)
+        })
     }
 }

@@ -61,3 +61,35 @@ fn store(from: &[u8], to: &mut [u8]) {
 fn store(from: &[u8], to: &mut [u8]) {
     to.copy_from_slice(from);
 }
+
+/// Fills `slab` with each of `words` mapped, in one pass whose reads overlap its writes.
+#[inline(always)]
+pub(super) fn map_around(words: &[u64], slab: &mut [u64], map: impl Fn(u64) -> u64 + Copy) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2.
+        return unsafe { map_around_avx2(words, slab, map) };
+    }
+    slab.iter_mut()
+        .zip(words)
+        .for_each(|(to, &word)| *to = map(word));
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn map_around_avx2(words: &[u64], slab: &mut [u64], map: impl Fn(u64) -> u64 + Copy) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    let (head, body, tail) = bytemuck::pod_align_to_mut::<u64, __m256i>(slab);
+    let (first, rest) = words.split_at(head.len());
+    let (middle, last) = rest.split_at(4 * body.len());
+    let ends = head.iter_mut().zip(first).chain(tail.iter_mut().zip(last));
+    ends.for_each(|(to, &word)| *to = map(word));
+    for (to, from) in body.iter_mut().zip(middle.as_chunks::<4>().0) {
+        crate::primitives::prefetch_next_page(from);
+        let mapped = [map(from[0]), map(from[1]), map(from[2]), map(from[3])];
+        // SAFETY: `to` is an aligned vector, and the fence follows.
+        unsafe { _mm256_stream_si256(to, bytemuck::cast(mapped)) };
+    }
+    _mm_sfence();
+}

@@ -7,7 +7,7 @@
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::intake::{Fill, Intake};
+use super::intake::{Incoming, Intake};
 use super::spec::add_weight;
 use super::state::damaged;
 use super::store::Store;
@@ -134,7 +134,7 @@ impl Collector {
 
     /// Adds rows. A grouped collector needs an id for each, below `groups`.
     pub fn push(&mut self, rows: Rows, ids: &[u32], groups: usize) -> Result<()> {
-        let (domain, stride) = (self.spec.domain, self.spec.layout().words());
+        let domain = self.spec.domain;
         let len = rows.values.len() / domain.words();
         assert_eq!(
             rows.weights.map(<[u64]>::len),
@@ -144,15 +144,7 @@ impl Collector {
             Some(weights) => weights.iter().copied().try_fold(self.weight, add_weight)?,
             None => add_weight(self.weight, len as u64)?,
         };
-        self.push_encoded(len, ids, groups, &|start, to| {
-            let len = to.len() / stride;
-            let values = &rows.values[start * domain.words()..][..len * domain.words()];
-            domain.encode(
-                values,
-                rows.weights.map(|weights| &weights[start..][..len]),
-                to,
-            );
-        })
+        self.take_in(len, ids, groups, Incoming::Values(domain, rows))
     }
 
     /// Adds stored digests, each with its group.
@@ -216,8 +208,7 @@ impl Collector {
             .chunks_exact(stride)
             .map(weight)
             .try_fold(self.weight, add_weight)?;
-        let copy = |start, to: &mut [u64]| to.copy_from_slice(&words[start * stride..][..to.len()]);
-        self.push_encoded(ids.len(), &ids, groups, &copy)?;
+        self.take_in(ids.len(), &ids, groups, Incoming::Encoded(&words))?;
         self.push_digests(all_digests, groups)
     }
 
@@ -326,7 +317,13 @@ impl Collector {
         Ok(())
     }
 
-    fn push_encoded(&mut self, len: usize, ids: &[u32], groups: usize, fill: Fill) -> Result<()> {
+    fn take_in(
+        &mut self,
+        len: usize,
+        ids: &[u32],
+        groups: usize,
+        incoming: Incoming,
+    ) -> Result<()> {
         self.grow(groups)?;
         let ids = if self.is_grouped { &ids[..len] } else { &[] };
         assert!(
@@ -352,10 +349,10 @@ impl Collector {
                 }
             }
             let (wanted, ids) = (left.min(len - start), ids.get(start..).unwrap_or_default());
-            let fill = |offset, to: &mut [u64]| fill(start + offset, to);
+            let rest = incoming.slice(start..len, self.spec.layout().words());
             let taken = match self.stream {
-                Some(_) => self.intake.push_to_device(wanted, ids, &fill)?,
-                None => self.intake.push_to_host(wanted, ids, self.groups, &fill),
+                Some(_) => self.intake.push_to_device(wanted, ids, rest)?,
+                None => self.intake.push_to_host(wanted, ids, self.groups, rest),
             };
             start += taken;
             self.in_round += taken;
@@ -372,7 +369,10 @@ impl Collector {
         let (groups, heavy, patience) = (self.groups, self.heavy(), self.patience);
         if store.stream.is_some() {
             self.stored_bytes = self.bytes_of(&store);
-            let compact = move || store.compact(groups, heavy, patience).map(|()| store);
+            let compact = move || {
+                Stream::wait_by_napping();
+                store.compact(groups, heavy, patience).map(|()| store)
+            };
             let worker = thread::Builder::new().name("digest".into()).spawn(compact);
             self.worker =
                 Some(worker.map_err(|error| Error::Driver(format!("no thread: {error}")))?);

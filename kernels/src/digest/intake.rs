@@ -1,6 +1,10 @@
 //! Gathering incoming rows into pieces, on the host or straight onto the device.
 
+use std::ops::Range;
+
+use super::domain::float_key;
 use super::store::Pieces;
+use super::{Domain, Rows};
 use crate::Result;
 use crate::device::{Appender, Stream};
 use crate::primitives::buckets::{LooseRows, MOST_BUCKETS};
@@ -12,8 +16,38 @@ use crate::primitives::rows::Layout;
 const SMALLEST_HOST_PIECE: usize = 1 << 15;
 const ROWS_PER_BUCKET: usize = 256;
 
-/// Writes rows, from the one with the given index on.
-pub(super) type Fill<'a> = &'a dyn Fn(usize, &mut [u64]);
+/// Rows that are arriving.
+#[derive(Clone, Copy)]
+pub(super) enum Incoming<'a> {
+    Values(Domain, Rows<'a>),
+    /// The words of rows that are keys already.
+    Encoded(&'a [u64]),
+}
+
+impl Incoming<'_> {
+    /// The rows of a range, which have `row_words` words once they are written.
+    pub(super) fn slice(self, rows: Range<usize>, row_words: usize) -> Self {
+        let scaled = |words: usize| rows.start * words..rows.end * words;
+        match self {
+            Self::Encoded(words) => Self::Encoded(&words[scaled(row_words)]),
+            Self::Values(domain, all) => {
+                let (values, weights) = (
+                    &all.values[scaled(domain.words())],
+                    all.weights.map(|all| &all[scaled(1)]),
+                );
+                Self::Values(domain, Rows { values, weights })
+            }
+        }
+    }
+
+    /// Fills `to` with the rows from `start` on.
+    fn write(self, start: usize, row_words: usize, to: &mut [u64]) {
+        match self.slice(start..start + to.len() / row_words, row_words) {
+            Self::Values(domain, rows) => domain.encode(rows.values, rows.weights, to),
+            Self::Encoded(words) => to.copy_from_slice(words),
+        }
+    }
+}
 
 pub(super) struct Intake {
     layout: Layout,
@@ -61,7 +95,7 @@ impl Intake {
         len: usize,
         ids: &[u32],
         groups: usize,
-        fill: Fill,
+        incoming: Incoming,
     ) -> usize {
         let (words, start) = (self.layout.words(), self.host.rows.len());
         let full = SMALLEST_HOST_PIECE.max(ROWS_PER_BUCKET * groups.min(MOST_BUCKETS));
@@ -82,7 +116,7 @@ impl Intake {
             });
         }
         self.host.rows.resize(end, 0);
-        fill(0, &mut self.host.rows[start..]);
+        incoming.write(0, words, &mut self.host.rows[start..]);
         self.host.ids.extend_from_slice(&ids[..len.min(ids.len())]);
         if end == full * words {
             self.has_filled = true;
@@ -113,20 +147,36 @@ impl Intake {
     }
 
     /// As [`Self::push_to_host`], to the open piece on the device.
-    pub(super) fn push_to_device(&mut self, len: usize, ids: &[u32], fill: Fill) -> Result<usize> {
+    pub(super) fn push_to_device(
+        &mut self,
+        len: usize,
+        ids: &[u32],
+        incoming: Incoming,
+    ) -> Result<usize> {
         let Some(piece) = &mut self.device else {
             return Ok(0);
         };
         let (words, id_bytes) = (self.layout.words(), piece.id_bytes);
         let len = len.min(piece.rows.room() / words);
-        if words.is_power_of_two() {
+        if let Incoming::Values(
+            Domain::Float,
+            Rows {
+                values,
+                weights: None,
+            },
+        ) = incoming
+        {
             piece
                 .rows
-                .append(len * words, |start, slab| fill(start / words, slab))?;
+                .append_mapped(&values[..len], |bits| float_key(f64::from_bits(bits)))?;
+        } else if words.is_power_of_two() {
+            piece.rows.append(len * words, |start, slab| {
+                incoming.write(start / words, words, slab)
+            })?;
         } else {
             // A slab may end inside a row.
             self.spare.resize(len * words, 0);
-            fill(0, &mut self.spare);
+            incoming.write(0, words, &mut self.spare);
             let copy =
                 |start, slab: &mut [u64]| slab.copy_from_slice(&self.spare[start..][..slab.len()]);
             piece.rows.append(len * words, copy)?;

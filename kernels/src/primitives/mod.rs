@@ -1,7 +1,7 @@
 //! Building blocks that several algorithms share.
 
 pub mod buckets;
-mod distribute;
+pub(crate) mod distribute;
 pub mod group;
 pub mod partial_sort;
 pub mod product;

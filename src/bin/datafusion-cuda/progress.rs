@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use datafusion::common::human_readable_size;
+use datafusion_cuda_kernels::boosting;
 use datafusion_cuda_kernels::device::totals;
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -52,6 +53,9 @@ impl Progress {
                 return outcome;
             }
             let mut text = format!("Running for {:.1} s", started.elapsed().as_secs_f64());
+            if let Some((done, wanted)) = boosting::progress() {
+                text += &format!("; tree {done} of {wanted}");
+            }
             let now = totals();
             if now.launches > before.launches {
                 let sent = (now.bytes_to_device - before.bytes_to_device) as usize;

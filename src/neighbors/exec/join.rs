@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 use super::base::{Keys, Layout, Partition, Table};
 use super::gather::{Gather, Pair};
 use super::{NAME, NullDistances, Spec, sql_radius};
-use crate::distance::failure;
+use crate::execution::failure;
 
 /// The pairs that are tested against the condition at a time.
 const TESTED_PAIRS: usize = 8192;

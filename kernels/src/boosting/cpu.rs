@@ -1,0 +1,528 @@
+//! Growing trees on the CPU. Rows live in chunks, which threads take in turn.
+
+use std::mem;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::bins::{LANES, bins_of};
+use super::loss::gradients;
+use super::split::{Candidate, Judge};
+use super::train::{Learner, Problem};
+use super::tree::{Limits, Node, Sums, Units};
+use crate::Result;
+use crate::device::Job;
+use crate::primitives::buckets::offsets_of;
+use crate::primitives::distribute::{scatter, tally};
+use crate::primitives::prefetch;
+
+const CHUNK_ROWS: Range<usize> = 1 << 13..1 << 16;
+/// A histogram task adds its gradients above this many bits of count, in one word.
+const COUNT_BITS: u32 = 21;
+/// Threads get about this many tasks each.
+const TASKS_PER_THREAD: usize = 3;
+/// Rows are fetched this far ahead of their use.
+const LOOKAHEAD: usize = 16;
+
+pub(super) struct CpuLearner<'a> {
+    problem: &'a Problem<'a>,
+    limits: Limits,
+    chunks: Vec<Chunk>,
+    units: Vec<Units>,
+    nodes: Vec<Node>,
+    /// The level's first node, its pairs of siblings, and the histograms of the level above.
+    first: usize,
+    pairs: Vec<Pair>,
+    histograms: Vec<Vec<Sums>>,
+    trees: Vec<Vec<Node>>,
+}
+
+/// Two siblings. The root is the smaller of a pair with no parent.
+#[derive(Clone, Copy)]
+struct Pair {
+    /// Its place in the level above.
+    parent: Option<usize>,
+    /// 0 for the left, 1 for the right.
+    smaller: usize,
+}
+
+#[derive(Default)]
+struct Chunk {
+    rows: usize,
+    /// For each block of features, the bins of each row.
+    bins: Vec<RowBins>,
+    labels: Vec<f64>,
+    weights: Vec<f64>,
+    scores: Vec<f64>,
+    slopes: Vec<[f32; 2]>,
+    /// Each row's gradient and hessian in the current tree's units.
+    entries: Vec<Entry>,
+    nodes: Vec<u32>,
+    /// The rows of each pair's smaller node, end to end.
+    listed: Vec<Entry>,
+    offsets: Vec<usize>,
+}
+
+/// Aligned, so that fetching a row takes one cache line.
+#[derive(Clone, Copy, Default)]
+#[repr(align(32))]
+struct RowBins([u8; LANES]);
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    row: u32,
+    slopes: [i32; 2],
+}
+
+impl<'a> CpuLearner<'a> {
+    pub(super) fn new(job: &Job, problem: &'a Problem<'a>) -> Result<Self> {
+        let rows = problem.values.rows();
+        let len = rows
+            .div_ceil(TASKS_PER_THREAD * rayon::current_num_threads())
+            .clamp(CHUNK_ROWS.start, CHUNK_ROWS.end);
+        let cuts: Vec<_> = problem.bins.iter().map(|bins| bins.padded_cuts()).collect();
+        let load = |start: usize| {
+            job.check()
+                .map(|()| Chunk::new(problem, &cuts, start..rows.min(start + len)))
+        };
+        Ok(Self {
+            problem,
+            limits: Limits::new(problem.options),
+            chunks: (0..rows)
+                .into_par_iter()
+                .step_by(len)
+                .map(load)
+                .collect::<Result<_>>()?,
+            units: Vec::new(),
+            nodes: Vec::new(),
+            first: 0,
+            pairs: Vec::new(),
+            histograms: Vec::new(),
+            trees: Vec::new(),
+        })
+    }
+
+    /// The histogram of each pair's smaller node: `width` bins for each feature.
+    fn build_histograms(&self, units: Units) -> Vec<Vec<Sums>> {
+        let (features, width) = (self.problem.bins.len(), self.problem.width());
+        let listed: usize = self
+            .chunks
+            .iter()
+            .map(|chunk| chunk.offsets[self.pairs.len()])
+            .sum();
+        let share = listed * self.problem.feature_blocks()
+            / (TASKS_PER_THREAD * rayon::current_num_threads());
+        let share = share.clamp(CHUNK_ROWS.start, (1 << COUNT_BITS) - CHUNK_ROWS.end - 1);
+        let mut tasks = Vec::new();
+        for pair in 0..self.pairs.len() {
+            let (mut start, mut rows) = (0, 0);
+            for (index, chunk) in self.chunks.iter().enumerate() {
+                rows += chunk.list(pair).len();
+                if rows >= share || index + 1 == self.chunks.len() {
+                    tasks.extend(
+                        (0..self.problem.feature_blocks())
+                            .map(|block| (pair, block, start..index + 1)),
+                    );
+                    (start, rows) = (index + 1, 0);
+                }
+            }
+        }
+        let histograms: Vec<_> = self.pairs.iter().map(|_| Mutex::new(Vec::new())).collect();
+        let run = |(pair, block, chunks): &(usize, usize, Range<usize>)| {
+            let (chunks, lanes) = (
+                &self.chunks[chunks.clone()],
+                LANES.min(features - block * LANES),
+            );
+            let add = |cells: &mut dyn Iterator<Item = Sums>| {
+                let mut histogram = histograms[*pair].lock();
+                histogram.resize(features * width, Sums::default());
+                histogram[block * LANES * width..]
+                    .iter_mut()
+                    .zip(cells)
+                    .for_each(|(sums, cell)| *sums += cell);
+            };
+            let unpack = |word: i64| (word & ((1 << COUNT_BITS) - 1), word >> COUNT_BITS);
+            if self.problem.has_constant_hessian() {
+                let one = i64::from(units.quantise([0.0, 1.0])[1]);
+                let cells = accumulate::<1>(chunks, *pair, *block, lanes);
+                let cells = cells
+                    .iter()
+                    .flat_map(|feature| &feature[..width])
+                    .map(|cell| unpack(cell[0]));
+                add(&mut cells.map(|(count, gradient)| Sums {
+                    count,
+                    gradient,
+                    hessian: count * one,
+                }));
+            } else {
+                let cells = accumulate::<2>(chunks, *pair, *block, lanes);
+                let cells = cells
+                    .iter()
+                    .flat_map(|feature| &feature[..width])
+                    .map(|cell| (unpack(cell[0]), cell[1]));
+                add(&mut cells.map(|((count, gradient), hessian)| Sums {
+                    count,
+                    gradient,
+                    hessian,
+                }));
+            }
+        };
+        tasks
+            .par_iter()
+            .with_min_len(self.grain(tasks.len()))
+            .with_max_len(1)
+            .for_each(run);
+        histograms.into_iter().map(Mutex::into_inner).collect()
+    }
+
+    /// How many of so many steps a thread should take at once: all of them, if the problem is small.
+    fn grain(&self, steps: usize) -> usize {
+        if self.chunks.len() == 1 && self.problem.bins.len() <= LANES {
+            steps.max(1)
+        } else {
+            1
+        }
+    }
+}
+
+impl Learner for CpuLearner<'_> {
+    fn compute_gradients(&mut self) -> Result<()> {
+        let options = self.problem.options;
+        let widen = |a: [f32; 2], b: &[f32; 2]| [a[0].max(b[0].abs()), a[1].max(b[1])];
+        let compute = |chunk: &mut Chunk| {
+            gradients(
+                options.objective,
+                &chunk.labels,
+                &chunk.weights,
+                &chunk.scores,
+                &mut chunk.slopes,
+            );
+            chunk
+                .slopes
+                .chunks(chunk.rows)
+                .map(|slopes| slopes.iter().fold([0.0; 2], widen))
+                .collect()
+        };
+        let largest: Vec<Vec<[f32; 2]>> = self.chunks.par_iter_mut().map(compute).collect();
+        let units = |class| {
+            Units::new(
+                largest
+                    .iter()
+                    .map(|chunk| &chunk[class])
+                    .fold([0.0; 2], widen),
+            )
+        };
+        self.units = (0..options.num_class).map(units).collect();
+        Ok(())
+    }
+
+    fn route(&mut self, class: usize, depth: usize) -> Result<()> {
+        if depth == 0 {
+            (self.first, self.pairs) = (
+                0,
+                vec![Pair {
+                    parent: None,
+                    smaller: 0,
+                }],
+            );
+            self.chunks
+                .par_iter_mut()
+                .for_each(|chunk| chunk.start_tree(class, self.units[class]));
+        } else if !self.pairs.is_empty() {
+            // The pair of each node that is the smaller of one, and otherwise one past the last.
+            let mut lists = vec![self.pairs.len() as u32; self.nodes.len()];
+            for (index, pair) in self.pairs.iter().enumerate() {
+                lists[self.first + 2 * index + pair.smaller] = index as u32;
+            }
+            let route = |spare: &mut _, chunk: &mut Chunk| {
+                chunk.route(&self.nodes, &lists, self.pairs.len(), spare)
+            };
+            self.chunks
+                .par_iter_mut()
+                .for_each_init(Default::default, route);
+        }
+        Ok(())
+    }
+
+    fn split(&mut self, class: usize, _: usize) -> Result<()> {
+        if self.pairs.is_empty() {
+            return Ok(());
+        }
+        let (units, width, grain) = (
+            self.units[class],
+            self.problem.width(),
+            self.grain(2 * self.pairs.len()),
+        );
+        let (smaller, mut above) = (
+            self.build_histograms(units),
+            mem::take(&mut self.histograms),
+        );
+        let mut parent = |pair: &Pair| pair.parent.map(|parent| mem::take(&mut above[parent]));
+        let families: Vec<_> = self
+            .pairs
+            .iter()
+            .zip(smaller)
+            .map(|(pair, own)| (pair.smaller, own, parent(pair)))
+            .collect();
+        let subtract = |(side, smaller, parent): (usize, Vec<Sums>, Option<Vec<Sums>>)| {
+            let Some(mut larger) = parent else {
+                return vec![smaller];
+            };
+            larger
+                .iter_mut()
+                .zip(&smaller)
+                .for_each(|(sums, &part)| *sums = *sums - part);
+            if side == 0 {
+                vec![smaller, larger]
+            } else {
+                vec![larger, smaller]
+            }
+        };
+        self.histograms = families
+            .into_par_iter()
+            .with_min_len(grain)
+            .flat_map_iter(subtract)
+            .collect();
+
+        let best = |histogram: &Vec<Sums>| {
+            let total = histogram[..width]
+                .iter()
+                .fold(Sums::default(), |total, &sums| total + sums);
+            let judge = Judge {
+                limits: &self.limits,
+                units,
+                total,
+            };
+            let features = self.problem.bins.par_iter().enumerate().with_min_len(LANES);
+            let candidates = features.map(|(feature, bins)| {
+                (
+                    feature,
+                    judge.best(
+                        &histogram[feature * width..][..bins.count()],
+                        bins.is_categorical,
+                    ),
+                )
+            });
+            let better = |a: (usize, Candidate), b: (usize, Candidate)| {
+                if b.1.gain > a.1.gain { b } else { a }
+            };
+            (total, candidates.reduce(Default::default, better))
+        };
+        let choices: Vec<_> = self
+            .histograms
+            .par_iter()
+            .with_min_len(grain)
+            .map(best)
+            .collect();
+        if self.nodes.is_empty() {
+            self.nodes
+                .push(Node::leaf(choices[0].0, units, &self.limits));
+        }
+        let first = mem::replace(&mut self.first, self.nodes.len());
+        self.pairs.clear();
+        for (index, (total, (feature, best))) in choices
+            .into_iter()
+            .enumerate()
+            .filter(|choice| choice.1.1.1.gain > 0.0)
+        {
+            let (feature, left) = (feature as u32, self.nodes.len() as u32);
+            let node = &mut self.nodes[first + index];
+            *node = Node {
+                feature,
+                left,
+                left_bins: best.left_bins,
+                gain: best.gain,
+                ..*node
+            };
+            self.nodes.extend(
+                [best.left, total - best.left].map(|sums| Node::leaf(sums, units, &self.limits)),
+            );
+            self.pairs.push(Pair {
+                parent: Some(index),
+                smaller: usize::from(2 * best.left.count > total.count),
+            });
+        }
+        Ok(())
+    }
+
+    fn finish_tree(&mut self, class: usize) -> Result<()> {
+        let nodes = mem::take(&mut self.nodes);
+        self.chunks.par_iter_mut().for_each(|chunk| {
+            for row in 0..chunk.rows {
+                let leaf = chunk.step(&nodes, row);
+                chunk.scores[class * chunk.rows + row] += nodes[leaf as usize].value;
+            }
+        });
+        self.trees.push(nodes);
+        Ok(())
+    }
+
+    fn take_trees(&mut self) -> Result<Vec<Vec<Node>>> {
+        Ok(mem::take(&mut self.trees))
+    }
+}
+
+impl Chunk {
+    fn new(problem: &Problem, cuts: &[[f64; 256]], range: Range<usize>) -> Self {
+        const SIDE_BY_SIDE: usize = 8;
+        const TILE: usize = 64 * SIDE_BY_SIDE;
+        let rows = range.len();
+        let (mut bins, mut values) = (
+            vec![RowBins::default(); problem.feature_blocks() * rows],
+            [0.0; TILE],
+        );
+        for start in (0..rows).step_by(TILE) {
+            let len = TILE.min(rows - start);
+            for (feature, cuts) in cuts.iter().enumerate() {
+                problem
+                    .values
+                    .read(feature, range.start + start, &mut values[..len]);
+                let to = bins[feature / LANES * rows + start..][..len].chunks_mut(SIDE_BY_SIDE);
+                for (to, values) in to.zip(values.as_chunks::<SIDE_BY_SIDE>().0) {
+                    to.iter_mut()
+                        .zip(bins_of(cuts, values))
+                        .for_each(|(row, bin)| row.0[feature % LANES] = bin);
+                }
+            }
+        }
+        let target = |column: usize| {
+            let mut values = vec![
+                0.0;
+                if column < problem.targets.columns() {
+                    rows
+                } else {
+                    0
+                }
+            ];
+            problem.targets.read(column, range.start, &mut values);
+            values
+        };
+        Self {
+            rows,
+            bins,
+            labels: target(0),
+            weights: target(1),
+            scores: problem
+                .starts
+                .iter()
+                .flat_map(|&start| std::iter::repeat_n(start, rows))
+                .collect(),
+            slopes: vec![[0.0; 2]; problem.starts.len() * rows],
+            nodes: vec![0; rows],
+            ..Self::default()
+        }
+    }
+
+    fn start_tree(&mut self, class: usize, units: Units) {
+        let entry = |(row, &slopes)| Entry {
+            row,
+            slopes: units.quantise(slopes),
+        };
+        self.entries.clear();
+        self.entries.extend(
+            (0..)
+                .zip(&self.slopes[class * self.rows..][..self.rows])
+                .map(entry),
+        );
+        self.nodes.fill(0);
+        self.offsets = vec![0, self.rows];
+    }
+
+    /// The rows of a pair's smaller node.
+    fn list(&self, pair: usize) -> &[Entry] {
+        match self.offsets.len() {
+            2 => &self.entries,
+            _ => &self.listed[self.offsets[pair]..self.offsets[pair + 1]],
+        }
+    }
+
+    /// The node that a row goes on to. It has no branch, as either way is as likely.
+    #[inline(always)]
+    fn step(&self, nodes: &[Node], row: usize) -> u32 {
+        let (id, node) = (self.nodes[row], &nodes[self.nodes[row] as usize]);
+        let feature = node.feature as usize;
+        let bin = self.bins[feature / LANES * self.rows + row].0[feature % LANES];
+        std::hint::select_unpredictable(
+            node.left == 0,
+            id,
+            node.left + u32::from(!node.left_bins.contains(bin)),
+        )
+    }
+
+    fn route(
+        &mut self,
+        nodes: &[Node],
+        lists: &[u32],
+        pairs: usize,
+        (ids, picked): &mut (Vec<u32>, Vec<Entry>),
+    ) {
+        ids.resize(self.rows, 0);
+        picked.resize(self.rows, Entry::default());
+        for row in 0..self.rows {
+            self.nodes[row] = self.step(nodes, row);
+        }
+        let mut count = 0;
+        for (&node, &entry) in self.nodes.iter().zip(&self.entries) {
+            let list = lists[node as usize];
+            (ids[count], picked[count]) = (list, entry);
+            count += usize::from((list as usize) < pairs);
+        }
+        // An unused last list tells this level from the root's.
+        let mut sizes = vec![0; pairs + 1];
+        tally(&ids[..count], |id| id as usize, &mut sizes);
+        self.offsets = offsets_of(&sizes);
+        self.listed
+            .resize(self.listed.len().max(count), Entry::default());
+        let put = |place: usize, _, entry| self.listed[place] = entry;
+        scatter(
+            &ids[..count],
+            &picked[..count],
+            |id| id as usize,
+            &mut self.offsets.clone(),
+            put,
+        );
+    }
+}
+
+/// Sums a pair's listed rows into a cell for each bin of `lanes` features. A cell's first word
+/// holds the gradient above the count. With one word, hessians are neither loaded nor added.
+#[multiversion::multiversion(targets("x86_64+avx2+bmi2"))]
+fn accumulate<const WORDS: usize>(
+    chunks: &[Chunk],
+    pair: usize,
+    block: usize,
+    lanes: usize,
+) -> Vec<[[i64; WORDS]; 264]> {
+    // The padding keeps the same bin of different features out of one cache set.
+    let mut cells = vec![[[0; WORDS]; 264]; lanes.next_multiple_of(4)];
+    for chunk in chunks {
+        let (list, bins) = (
+            chunk.list(pair),
+            &chunk.bins[block * chunk.rows..][..chunk.rows],
+        );
+        for (index, entry) in list.iter().enumerate() {
+            prefetch(
+                bins.as_ptr()
+                    .wrapping_add(list.get(index + LOOKAHEAD).unwrap_or(entry).row as usize),
+            );
+            let row = bins[entry.row as usize].0;
+            let mut amount = [i64::from(entry.slopes[1]); WORDS];
+            amount[0] = (i64::from(entry.slopes[0]) << COUNT_BITS) + 1;
+            for (cells, bins) in cells
+                .as_chunks_mut::<4>()
+                .0
+                .iter_mut()
+                .zip(row.as_chunks::<4>().0)
+            {
+                let bins = u32::from_le_bytes(*bins);
+                for (lane, cells) in cells.iter_mut().enumerate() {
+                    let cell = &mut cells[(bins >> (8 * lane)) as usize % 256];
+                    (0..WORDS).for_each(|word| cell[word] += amount[word]);
+                }
+            }
+        }
+    }
+    cells.truncate(lanes);
+    cells
+}

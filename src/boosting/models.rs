@@ -1,0 +1,173 @@
+//! Keeps a model from being copied or parsed again for each row or batch.
+//!
+//! DataFusion clones a constant string for every batch, but shares the array inside a constant
+//! struct. So a rule wraps the model in one, and its address then tells that it is the same.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, StructArray};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{ScalarValue, plan_err};
+use datafusion::error::Result;
+use datafusion::functions::core::expr_fn::r#struct;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use datafusion_cuda_kernels::boosting::{Forest, Scorer};
+use parking_lot::Mutex;
+
+use super::features::Codes;
+use super::predict::Predict;
+use crate::execution::failure;
+
+/// A query remembers this many addresses.
+const MOST_KNOWN: usize = 64;
+
+/// A model that is ready to score.
+pub(super) struct Loaded {
+    pub scorer: Scorer,
+    /// For each feature that is given as text.
+    pub codes: Vec<Option<Codes>>,
+    /// Holding the text keeps its address from being used again.
+    _text: ArrayRef,
+}
+
+/// The models that one call in one query has met, by the address and length of their text.
+#[derive(Default)]
+pub(super) struct KnownModels(Mutex<HashMap<(usize, usize), Arc<Loaded>>>);
+
+impl KnownModels {
+    /// `text` lies in `column`.
+    pub fn get(&self, function: &str, column: &ArrayRef, text: &str) -> Result<Arc<Loaded>> {
+        let (mut known, place) = (self.0.lock(), place_of(text));
+        if let Some(loaded) = known.get(&place) {
+            return Ok(Arc::clone(loaded));
+        } else if known.len() == MOST_KNOWN {
+            known.clear();
+        }
+        let forest = Forest::shared(text).map_err(failure(function))?;
+        let codes = forest
+            .model
+            .features
+            .iter()
+            .map(|feature| feature.categories.as_deref().map(Codes::new))
+            .collect();
+        let loaded = Arc::new(Loaded {
+            scorer: Scorer::new(forest),
+            codes,
+            _text: Arc::clone(column),
+        });
+        known.insert(place, Arc::clone(&loaded));
+        Ok(loaded)
+    }
+}
+
+impl fmt::Debug for KnownModels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("KnownModels")
+    }
+}
+
+pub(super) fn place_of(text: &str) -> (usize, usize) {
+    (text.as_ptr().addr(), text.len())
+}
+
+pub(super) fn check_model_type(function: &str, model: &DataType) -> Result<()> {
+    match model {
+        DataType::Struct(fields) if fields.len() == 1 && fields[0].data_type().is_string() => {
+            Ok(())
+        }
+        _ if model.is_string() || model.is_null() => Ok(()),
+        _ => plan_err!("{function} needs a model, which is text, but was given {model}"),
+    }
+}
+
+/// The model in each row of a column that passed [`check_model_type`].
+pub(super) fn texts(column: &dyn Array) -> Vec<Option<&str>> {
+    match column.data_type() {
+        DataType::Struct(_) if column.null_count() < column.len() => {
+            texts(column.as_struct().column(0))
+        }
+        DataType::Utf8View => column.as_string_view().iter().collect(),
+        DataType::Utf8 => column.as_string::<i32>().iter().collect(),
+        DataType::LargeUtf8 => column.as_string::<i64>().iter().collect(),
+        _ => vec![None; column.len()],
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct ShareModels;
+
+impl OptimizerRule for ShareModels {
+    fn name(&self) -> &str {
+        "share_models"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::BottomUp)
+    }
+
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        _: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>> {
+        let is_prediction = |expr: &Expr| {
+            Ok(matches!(expr, Expr::ScalarFunction(call) if call.func.inner().is::<Predict>()))
+        };
+        let search = |expr: &Expr| {
+            Ok(if expr.exists(is_prediction)? {
+                TreeNodeRecursion::Stop
+            } else {
+                TreeNodeRecursion::Continue
+            })
+        };
+        if plan.apply_expressions(search)? == TreeNodeRecursion::Continue {
+            return Ok(Transformed::no(plan));
+        }
+        let names = NamePreserver::new(&plan);
+        plan.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(expr
+                .transform_up(share)?
+                .update_data(|expr| name.restore(expr)))
+        })
+    }
+}
+
+/// Gives a call of a prediction function a memory of its own, and wraps its model if that is constant.
+fn share(mut expr: Expr) -> Result<Transformed<Expr>> {
+    let mut changed = false;
+    if let Expr::ScalarFunction(call) = &mut expr
+        && let Some(predict) = call.func.inner().downcast_ref::<Predict>()
+    {
+        if let Some(bound) = predict.with_memory() {
+            (call.func, changed) = (Arc::new(bound.into()), true);
+        }
+        match call.args.first_mut() {
+            Some(Expr::ScalarSubquery(query))
+                if query.subquery.schema().field(0).data_type().is_string()
+                    && query.outer_ref_columns.is_empty() =>
+            {
+                let model = Expr::Column(query.subquery.schema().qualified_field(0).into());
+                let wrapped = LogicalPlanBuilder::from(Arc::clone(&query.subquery))
+                    .project([r#struct(vec![model]).alias("model")])?;
+                (query.subquery, changed) = (Arc::new(wrapped.build()?), true);
+            }
+            Some(model) => {
+                if let Some(text) = model
+                    .as_literal()
+                    .filter(|text| text.data_type().is_string())
+                {
+                    let wrapped = StructArray::try_from(vec![("model", text.to_array()?)])?;
+                    (*model, changed) = (lit(ScalarValue::Struct(Arc::new(wrapped))), true);
+                }
+            }
+            None => {}
+        }
+    }
+    Ok(Transformed::new_transformed(expr, changed))
+}
