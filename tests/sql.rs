@@ -81,9 +81,7 @@ async fn every_function_is_documented() -> Result {
     let state = SessionStateBuilder::new().with_cuda().build();
     let scalars = state.scalar_functions().values().map(|udf| udf.name());
     let aggregates = state.aggregate_functions().values().map(|udaf| udaf.name());
-    // cuda_table is how the planner reaches the catalog; users have no call for it.
     let tables = state.table_functions().keys().map(String::as_str);
-    let tables = tables.filter(|&name| name != "cuda_table");
     let reference = datafusion_cuda::sql_reference();
     for name in scalars.chain(aggregates).chain(tables) {
         assert!(
