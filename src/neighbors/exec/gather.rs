@@ -23,6 +23,17 @@ pub(super) struct Pair {
     pub distance: f64,
 }
 
+impl Pair {
+    pub fn unmatched(query: u32) -> Self {
+        Self {
+            query,
+            row: 0,
+            rank: 0,
+            distance: f64::NAN,
+        }
+    }
+}
+
 pub(super) struct Gather<'a> {
     pub spec: &'a Spec,
     pub queries: &'a Table,

@@ -28,6 +28,8 @@ pub(super) struct Join {
     pub spec: Arc<Spec>,
     pub job: Job,
     pub batch_size: usize,
+    /// How many batches are built at a time.
+    pub wave: usize,
     pub output: mpsc::Sender<Result<RecordBatch>>,
     pub baseline: BaselineMetrics,
     pub invalid: Count,
@@ -108,7 +110,8 @@ impl Join {
                     queries: &queries,
                     base: &base,
                 },
-                pairs: Vec::new(),
+                shares: Vec::new(),
+                last_rows: 0,
             };
             let section_of =
                 |entry: &(Option<&Partition>, u32)| entry.0.map(|partition| partition.section);
@@ -123,7 +126,7 @@ impl Join {
                     }
                     None => run
                         .iter()
-                        .try_for_each(|&(_, index)| chunk.push(index, &[], None))?,
+                        .try_for_each(|&(_, index)| chunk.push(index, Vec::new(), None))?,
                 }
             }
             chunk.flush()?;
@@ -136,14 +139,21 @@ impl Join {
 struct Chunk<'a> {
     join: &'a Join,
     gather: Gather<'a>,
-    /// Rows of the result that are not yet sent.
-    pairs: Vec<Pair>,
+    /// Answers that are not yet sent, in shares of about a batch, and the rows of the last share.
+    shares: Vec<Vec<Answer<'a>>>,
+    last_rows: usize,
 }
 
-impl Chunk<'_> {
+struct Answer<'a> {
+    query: u32,
+    matches: Vec<Match>,
+    order: Order<'a>,
+}
+
+impl<'a> Chunk<'a> {
     /// Without a condition one search answers every query. With one, the search goes deeper for each
     /// query until k of its candidates pass, or it has no more.
-    fn answer(&mut self, section: &mut Section<'_>, mut queries: Vec<Query>) -> Result<()> {
+    fn answer<'s: 'a>(&mut self, section: &mut Section<'s>, mut queries: Vec<Query>) -> Result<()> {
         let Join {
             spec,
             invalid,
@@ -198,9 +208,7 @@ impl Chunk<'_> {
 
                 for ((query, list), is_whole) in answered.iter().zip(lists).zip(whole) {
                     match is_whole || list.len() >= k {
-                        true => {
-                            self.push(query.index, &list[..k.min(list.len())], section.order)?
-                        }
+                        true => self.push(query.index, list, section.order)?,
                         false => unfinished.push(query.clone()),
                     }
                 }
@@ -250,52 +258,95 @@ impl Chunk<'_> {
             })
     }
 
-    fn push(&mut self, query: u32, matches: &[Match], order: Order<'_>) -> Result<()> {
-        self.pairs.extend(pairs(query, matches, order));
-        if matches.is_empty() && self.join.spec.keep_unmatched {
-            self.pairs.push(Pair {
-                query,
-                row: 0,
-                rank: 0,
-                distance: f64::NAN,
-            });
+    fn push(&mut self, query: u32, mut matches: Vec<Match>, order: Order<'a>) -> Result<()> {
+        let Join {
+            spec,
+            batch_size,
+            wave,
+            ..
+        } = self.join;
+        matches.truncate(spec.search.k);
+        let rows = matches.len().max(spec.keep_unmatched.into());
+        if rows == 0 {
+            return Ok(());
         }
-        if self.pairs.len() >= self.wave() {
-            self.flush()
-        } else {
-            Ok(())
+        let answer = Answer {
+            query,
+            matches,
+            order,
+        };
+        match self.shares.last_mut() {
+            Some(share) if self.last_rows + rows <= *batch_size => {
+                share.push(answer);
+                self.last_rows += rows;
+            }
+            _ => {
+                if self.shares.len() >= *wave || self.last_rows > *batch_size {
+                    self.flush()?;
+                }
+                self.shares.push(vec![answer]);
+                self.last_rows = rows;
+            }
         }
-    }
-
-    /// Enough pairs to give every thread a batch.
-    fn wave(&self) -> usize {
-        self.join
-            .batch_size
-            .saturating_mul(rayon::current_num_threads())
+        Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
         let Join {
             spec,
             batch_size,
+            wave,
             output,
             baseline,
             ..
         } = self.join;
-        let columns = Vec::from_iter(0..spec.schema.fields().len());
-        for wave in self.pairs.chunks(self.wave()) {
-            let timer = baseline.elapsed_compute().timer();
-            let batches = wave
-                .par_chunks(*batch_size)
-                .map(|pairs| self.gather.batch(pairs, &columns, &spec.schema));
-            let batches = batches.collect::<Result<Vec<_>>>()?;
-            timer.done();
-            for batch in batches {
-                let sent = output.blocking_send(Ok(batch.record_output(baseline)));
-                sent.map_err(|_| failure(NAME)(Error::Cancelled))?;
+        let expand = |share: Vec<Answer<'_>>| {
+            let mut all =
+                Vec::with_capacity(share.iter().map(|answer| answer.matches.len().max(1)).sum());
+            for Answer {
+                query,
+                matches,
+                order,
+            } in share
+            {
+                all.extend(pairs(query, &matches, order));
+                all.extend(matches.is_empty().then_some(Pair::unmatched(query)));
             }
+            all
+        };
+        let columns = Vec::from_iter(0..spec.schema.fields().len());
+        let build = |pairs: &[Pair]| self.gather.batch(pairs, &columns, &spec.schema);
+        let send = |batches: Vec<RecordBatch>| {
+            let sent = batches
+                .into_iter()
+                .try_for_each(|batch| output.blocking_send(Ok(batch.record_output(baseline))));
+            sent.map_err(|_| failure(NAME)(Error::Cancelled))
+        };
+        // Only the last share can be longer than a batch, and it is then one query's.
+        let long = self
+            .shares
+            .pop_if(|_| self.last_rows > *batch_size)
+            .map(expand);
+        let timer = baseline.elapsed_compute().timer();
+        let batches = self
+            .shares
+            .par_drain(..)
+            .map(|share| build(&expand(share)))
+            .collect::<Result<_>>()?;
+        timer.done();
+        send(batches)?;
+        for pairs in long
+            .unwrap_or_default()
+            .chunks(batch_size.saturating_mul(*wave))
+        {
+            send(
+                pairs
+                    .par_chunks(*batch_size)
+                    .map(build)
+                    .collect::<Result<_>>()?,
+            )?;
         }
-        self.pairs.clear();
+        self.last_rows = 0;
         Ok(())
     }
 }

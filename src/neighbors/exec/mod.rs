@@ -41,6 +41,8 @@ use join::Join;
 const FIRST_CHUNK_ROWS: usize = 1 << 14;
 const MOST_CHUNK_ROWS: usize = 1 << 18;
 const MOST_CHUNK_BYTES: usize = 128 << 20;
+/// A batch that holds vectors or text may be large, so only this many are built at a time.
+const WIDE_BATCHES: usize = 4;
 
 /// What a join does. The inputs are laid out as `KnnJoinOperation` says.
 #[derive(Debug)]
@@ -197,15 +199,24 @@ impl ExecutionPlan for KnnJoinExec {
     ) -> Result<SendableRecordBatchStream> {
         let queries = self.queries.execute(partition, Arc::clone(&context))?;
         let base = execute_stream_partitioned(Arc::clone(&self.base), Arc::clone(&context))?;
-        // Batches are built one for each thread at a time.
-        let mut stream =
-            RecordBatchReceiverStreamBuilder::new(self.schema(), rayon::current_num_threads());
+        let is_narrow = self
+            .schema()
+            .fields()
+            .iter()
+            .all(|field| field.data_type().is_primitive());
+        let wave = if is_narrow {
+            4 * rayon::current_num_threads()
+        } else {
+            WIDE_BATCHES
+        };
+        let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), wave);
         let summary = || MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
         summary().gauge("estimated_recall", partition).set(1);
         let join = Join {
             spec: Arc::clone(&self.spec),
             job: self.spec.settings.job(),
             batch_size: context.session_config().batch_size(),
+            wave,
             output: stream.tx(),
             baseline: BaselineMetrics::new(&self.metrics, partition),
             invalid: summary().counter("invalid_vectors", partition),
