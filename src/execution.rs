@@ -8,6 +8,8 @@ use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{ScalarValue, exec_datafusion_err, human_readable_size};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
@@ -34,9 +36,10 @@ pub(crate) fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
     }
 }
 
-/// The value of an argument that reads no column. Literals do not survive FFI, so it is evaluated.
+/// The value of an argument that reads no column or subquery. Literals do not survive FFI, so it is evaluated.
 pub(crate) fn constant(argument: &Arc<dyn PhysicalExpr>) -> Result<Option<ScalarValue>> {
-    if !collect_columns(argument).is_empty() {
+    let is_subquery = |part: &Arc<dyn PhysicalExpr>| Ok(part.is::<ScalarSubqueryExpr>());
+    if !collect_columns(argument).is_empty() || argument.exists(is_subquery)? {
         return Ok(None);
     }
     let options = RecordBatchOptions::new().with_row_count(Some(1));

@@ -27,6 +27,8 @@ const FEWEST_ROWS_PER_KNOT: usize = 4;
 /// States arrive in no fixed order. A collector of states cuts and merges this many times later,
 /// so that with up to this many partitions only its last step does, which ignores order.
 const PATIENCE: usize = 64;
+/// A partition's first rows are cut finer, which costs little and suits inputs of a few million rows.
+const EARLY_ROWS: usize = 1 << 18;
 const QUICK_BYTES: usize = 1 << 20;
 /// From this many rows in all, the GPU is sooner than the CPU, by about this much a thousand rows.
 const GPU_ROWS: usize = 1_000_000;
@@ -59,7 +61,8 @@ pub struct Collector {
     round: usize,
     in_round: usize,
     rows_seen: usize,
-    patience: usize,
+    states_seen: usize,
+    pub(super) patience: usize,
     pub(super) groups: usize,
     pub(super) weight: u64,
     /// Groups that arrived finished, and their percentiles.
@@ -88,6 +91,7 @@ impl Collector {
             },
             in_round: 0,
             rows_seen: 0,
+            states_seen: 0,
             patience: 1,
             groups: usize::from(!is_grouped),
             weight: 0,
@@ -170,8 +174,13 @@ impl Collector {
         states: impl Iterator<Item = (u32, &'a [u64])>,
         groups: usize,
     ) -> Result<()> {
-        self.patience = PATIENCE;
-        self.resume(states, groups)
+        let states: Vec<_> = states.collect();
+        // More states than partitions could send mean that memory was short, and order no longer matters.
+        self.states_seen += states.len();
+        let is_pressed = self.states_seen > PATIENCE * groups;
+        self.patience = if is_pressed { 1 } else { PATIENCE };
+        self.resume(states.into_iter(), groups)?;
+        if is_pressed && self.in_round >= self.heavy() { self.end_round() } else { Ok(()) }
     }
 
     /// Takes back states that this partition gave out, each with its group.
@@ -298,6 +307,7 @@ impl Collector {
         let pieces = self.intake.take(self.groups)?;
         let mut store = self.take_store()?;
         store.pieces.absorb(pieces);
+        store.is_early = self.rows_seen <= EARLY_ROWS;
         self.in_round = 0;
         match self.stream {
             Some(_) if store.stream.is_none() => store.stream = Some(self.job.stream()?),

@@ -27,8 +27,14 @@ impl Collector {
     /// The state of each of `groups` groups.
     pub fn into_states(mut self, groups: usize) -> Result<States> {
         self.grow(groups)?;
+        // A collector of states gives them out again only to spill.
+        let was_patient = std::mem::replace(&mut self.patience, 1) > 1;
         let mut store = self.drain()?;
         store.cut_heavy(self.groups, self.heavy(), 0)?;
+        if was_patient {
+            store.piles.reconsider();
+        }
+        store.piles.settle(&store.job, &store.spec, 1)?;
         store.pieces.move_to_host(&store.spec, self.groups)?;
         let stride = store.spec.layout().words();
         let words = store.pieces.rows(&store.spec) * stride + store.piles.bytes() / 8;

@@ -72,6 +72,13 @@ impl Piles {
         Ok(())
     }
 
+    /// Makes the next [`Self::settle`] look at every level.
+    pub(super) fn reconsider(&mut self) {
+        for (&group, levels) in &self.groups {
+            self.grown.extend((0..levels.len()).map(|index| (group, index as u8)));
+        }
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }

@@ -60,6 +60,11 @@ impl Spec {
         by_level[usize::from(level).min(by_level.len() - 1)]
     }
 
+    /// The first level that is eight times finer than C.
+    pub(super) fn early_level(&self) -> u8 {
+        (0..u8::MAX).find(|&level| self.fineness(level) >= 8).unwrap_or(0)
+    }
+
     pub(super) fn resolution(&self, level: u8) -> u32 {
         self.centroids * self.fineness(level)
     }

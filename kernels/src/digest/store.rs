@@ -101,6 +101,8 @@ pub(super) struct Store {
     pub stream: Option<Stream>,
     /// The GPU had no room, so the work stays on the CPU.
     pub overflowed: bool,
+    /// Rows are cut straight to the fineness of a higher level.
+    pub is_early: bool,
     /// The number of uncut rows at which cutting is next tried.
     next_try: usize,
 }
@@ -114,6 +116,7 @@ impl Store {
             piles: Piles::default(),
             stream: None,
             overflowed: false,
+            is_early: false,
             next_try: 0,
         }
     }
@@ -131,7 +134,7 @@ impl Store {
 
     /// Cuts the groups with at least `heavy` rows, if they hold at least `worth` rows.
     pub(super) fn cut_heavy(&mut self, groups: usize, heavy: usize, worth: usize) -> Result<()> {
-        let cut = self.level_cut();
+        let (level, cut) = (self.level(), self.level_cut());
         let task = |_, count| {
             if count >= heavy {
                 Task::Cut(cut)
@@ -146,15 +149,19 @@ impl Store {
             is_last: false,
         };
         for (group, digest) in self.reduce(&plan)?.digests {
-            self.piles.add(group, digest);
+            self.piles.add(group, Digest { level, ..digest });
         }
         Ok(())
+    }
+
+    fn level(&self) -> u8 {
+        if self.is_early { self.spec.early_level() } else { 0 }
     }
 
     pub(super) fn level_cut(&self) -> Cut {
         Cut {
             centroids: self.spec.centroids,
-            resolution: self.spec.resolution(0),
+            resolution: self.spec.resolution(self.level()),
         }
     }
 
