@@ -7,12 +7,12 @@ use std::sync::Arc;
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::{ScalarValue, exec_datafusion_err, human_readable_size};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
+use datafusion::common::{ScalarValue, exec_datafusion_err, human_readable_size};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::metrics::{
     CustomMetricValue, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue,

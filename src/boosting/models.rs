@@ -1,20 +1,26 @@
 //! Keeps a model from being copied or parsed again for each row or batch.
 //!
-//! DataFusion clones a constant string for every batch, but shares the array inside a constant
-//! struct. So a rule wraps the model in one, and its address then tells that it is the same.
+//! DataFusion clones a constant string for every batch, and prints it for every partition. So a rule
+//! seals the model in a struct, whose arrays are shared, under a NULL, which prints as one word.
+//! The text's address then tells that it is the same model.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, StructArray};
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, StringArray, StructArray, new_empty_array,
+};
+use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{ScalarValue, plan_err};
 use datafusion::error::Result;
-use datafusion::functions::core::expr_fn::r#struct;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF,
+    ScalarUDFImpl, Signature, Volatility, lit,
+};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion_cuda_kernels::boosting::{Forest, Scorer};
 use parking_lot::Mutex;
@@ -25,6 +31,8 @@ use crate::execution::failure;
 
 /// A query remembers this many addresses.
 const MOST_KNOWN: usize = 64;
+
+const SEALED: &str = "sealed model";
 
 /// A model that is ready to score.
 pub(super) struct Loaded {
@@ -77,9 +85,7 @@ pub(super) fn place_of(text: &str) -> (usize, usize) {
 
 pub(super) fn check_model_type(function: &str, model: &DataType) -> Result<()> {
     match model {
-        DataType::Struct(fields) if fields.len() == 1 && fields[0].data_type().is_string() => {
-            Ok(())
-        }
+        DataType::Struct(fields) if fields.find(SEALED).is_some() => Ok(()),
         _ if model.is_string() || model.is_null() => Ok(()),
         _ => plan_err!("{function} needs a model, which is text, but was given {model}"),
     }
@@ -88,13 +94,68 @@ pub(super) fn check_model_type(function: &str, model: &DataType) -> Result<()> {
 /// The model in each row of a column that passed [`check_model_type`].
 pub(super) fn texts(column: &dyn Array) -> Vec<Option<&str>> {
     match column.data_type() {
-        DataType::Struct(_) if column.null_count() < column.len() => {
-            texts(column.as_struct().column(0))
-        }
+        DataType::Struct(_) => match unseal(column) {
+            Some(models) => texts(models),
+            None => vec![None; column.len()],
+        },
         DataType::Utf8View => column.as_string_view().iter().collect(),
         DataType::Utf8 => column.as_string::<i32>().iter().collect(),
         DataType::LargeUtf8 => column.as_string::<i64>().iter().collect(),
         _ => vec![None; column.len()],
+    }
+}
+
+/// Arrays compare equal under a NULL, so constants that may be compared need a `fingerprint`.
+fn seal(models: ArrayRef, fingerprint: String) -> Result<StructArray> {
+    let (field, rows) = (
+        Field::new("text", models.data_type().clone(), true),
+        models.len(),
+    );
+    let sealed = StructArray::try_new(
+        vec![field].into(),
+        vec![models],
+        Some(NullBuffer::new_null(rows)),
+    )?;
+    let fingerprints = StringArray::from_iter_values(std::iter::repeat_n(fingerprint, rows));
+    let columns: Vec<ArrayRef> = vec![Arc::new(fingerprints), Arc::new(sealed)];
+    let fields = ["fingerprint", SEALED]
+        .iter()
+        .zip(&columns)
+        .map(|(name, column)| Field::new(*name, column.data_type().clone(), true));
+    Ok(StructArray::try_new(fields.collect(), columns, None)?)
+}
+
+fn unseal(column: &dyn Array) -> Option<&ArrayRef> {
+    column
+        .as_struct()
+        .column_by_name(SEALED)?
+        .as_struct_opt()?
+        .columns()
+        .first()
+}
+
+/// [`seal`], for the result of a subquery.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Seal(Signature);
+
+impl ScalarUDFImpl for Seal {
+    fn name(&self) -> &str {
+        "seal_model"
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.0
+    }
+
+    fn return_type(&self, given: &[DataType]) -> Result<DataType> {
+        Ok(seal(new_empty_array(&given[0]), String::new())?
+            .data_type()
+            .clone())
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let sealed = seal(call.args[0].to_array(call.number_rows)?, String::new())?;
+        Ok(ColumnarValue::Array(Arc::new(sealed)))
     }
 }
 
@@ -153,8 +214,11 @@ fn share(mut expr: Expr) -> Result<Transformed<Expr>> {
                     && query.outer_ref_columns.is_empty() =>
             {
                 let model = Expr::Column(query.subquery.schema().qualified_field(0).into());
-                let wrapped = LogicalPlanBuilder::from(Arc::clone(&query.subquery))
-                    .project([r#struct(vec![model]).alias("model")])?;
+                let wrapped = LogicalPlanBuilder::from(Arc::clone(&query.subquery)).project([
+                    ScalarUDF::from(Seal(Signature::any(1, Volatility::Volatile)))
+                        .call(vec![model])
+                        .alias("model"),
+                ])?;
                 (query.subquery, changed) = (Arc::new(wrapped.build()?), true);
             }
             Some(model) => {
@@ -162,7 +226,8 @@ fn share(mut expr: Expr) -> Result<Transformed<Expr>> {
                     .as_literal()
                     .filter(|text| text.data_type().is_string())
                 {
-                    let wrapped = StructArray::try_from(vec![("model", text.to_array()?)])?;
+                    let hash = text.try_as_str().flatten().map(Forest::fingerprint);
+                    let wrapped = seal(text.to_array()?, format!("{hash:x?}"))?;
                     (*model, changed) = (lit(ScalarValue::Struct(Arc::new(wrapped))), true);
                 }
             }

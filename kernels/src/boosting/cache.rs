@@ -20,9 +20,13 @@ type Key = (u128, usize);
 static RECENT: Mutex<VecDeque<(Key, Arc<Forest>)>> = Mutex::new(VecDeque::new());
 
 impl Forest {
+    pub fn fingerprint(text: &str) -> u128 {
+        XxHash3_128::oneshot(text.as_bytes())
+    }
+
     /// The forest of a model's text, parsed only if it was not lately.
     pub fn shared(text: &str) -> Result<Arc<Self>> {
-        let key = (XxHash3_128::oneshot(text.as_bytes()), text.len());
+        let key = (Self::fingerprint(text), text.len());
         let known = {
             let mut recent = RECENT.lock();
             let place = recent.iter().rposition(|entry| entry.0 == key);

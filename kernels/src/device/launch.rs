@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::gpu::Handle;
 use super::stats::Counter;
-use super::{Buffer, Program, Stream, cache};
+use super::{Buffer, Gpu, Program, Stream, cache};
 use crate::{Error, Result};
 
 /// A kernel must opt in to more dynamic shared memory than this, less its static share.
@@ -115,6 +115,16 @@ impl<T> Argument for Buffer<T> {
     }
 }
 
+impl Gpu {
+    /// Whether the program's kernels can be had without waiting for a compiler.
+    pub fn has_loaded(&self, program: &Program) -> bool {
+        self.modules
+            .slot(program)
+            .try_lock()
+            .is_some_and(|module| module.is_some())
+    }
+}
+
 impl Stream {
     /// The kernel `name` of `program`. The first use of a program compiles it, which blocks.
     pub fn kernel(&self, program: &Program, name: &str) -> Result<Kernel> {
@@ -127,11 +137,10 @@ impl Stream {
 
     /// Compiles side by side, or reads from the cache, those of `programs` that are not loaded.
     pub fn load(&self, programs: &[Program]) -> Result<()> {
-        let is_missing = |program: &&Program| {
-            let slot = self.gpu().modules.slot(program);
-            slot.try_lock().is_none_or(|module| module.is_none())
-        };
-        let missing: Vec<_> = programs.iter().filter(is_missing).collect();
+        let missing: Vec<_> = programs
+            .iter()
+            .filter(|program| !self.gpu().has_loaded(program))
+            .collect();
         missing
             .par_iter()
             .try_for_each(|program| self.module(program).map(drop))

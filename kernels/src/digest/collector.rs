@@ -12,7 +12,7 @@ use super::spec::add_weight;
 use super::state::damaged;
 use super::store::Store;
 use super::{Digest, Spec, State, States, gpu};
-use crate::device::{Job, Placement, Stream};
+use crate::device::{Gpu, Job, Placement, Stream};
 use crate::{Error, Result};
 
 /// Rows in a round. One group's stay in the CPU's cache; the GPU needs more to be kept busy.
@@ -100,19 +100,29 @@ impl Collector {
         }
     }
 
-    /// Whether so many rows might go to the GPU. This does not block.
-    pub fn may_start_on_gpu(job: &Job, rows: usize) -> bool {
-        match job.placement() {
+    /// Whether [`Self::start_on_gpu`] would block.
+    pub fn start_would_block(job: &Job, spec: &Spec, rows: usize) -> bool {
+        let is_wanted = match job.placement() {
             Placement::Auto => rows >= GPU_ROWS,
             placement => placement == Placement::Gpu,
-        }
+        };
+        let is_ready = |gpu: &Gpu| {
+            gpu::programs(spec.domain, spec.layout())
+                .iter()
+                .all(|program| gpu.has_loaded(program))
+        };
+        is_wanted && !Gpu::started().is_some_and(is_ready)
     }
 
     /// Whether so many rows should go to the GPU. If so it is started and the kernels are loaded,
-    /// which blocks, and each collector should be told to [`use_gpu`](Self::use_gpu).
+    /// and each collector should be told to [`use_gpu`](Self::use_gpu).
     pub fn start_on_gpu(job: &Job, spec: &Spec, rows: usize) -> Result<bool> {
         let rows = if rows >= GPU_ROWS { rows } else { 0 };
-        let load = |stream: &Stream| gpu::load(stream, spec).map(|()| true);
+        let load = |stream: &Stream| {
+            stream
+                .load(&gpu::programs(spec.domain, spec.layout()))
+                .map(|()| true)
+        };
         job.run(saving(rows), load, || Ok(false))
     }
 
@@ -180,7 +190,11 @@ impl Collector {
         let is_pressed = self.states_seen > PATIENCE * groups;
         self.patience = if is_pressed { 1 } else { PATIENCE };
         self.resume(states.into_iter(), groups)?;
-        if is_pressed && self.in_round >= self.heavy() { self.end_round() } else { Ok(()) }
+        if is_pressed && self.in_round >= self.heavy() {
+            self.end_round()
+        } else {
+            Ok(())
+        }
     }
 
     /// Takes back states that this partition gave out, each with its group.

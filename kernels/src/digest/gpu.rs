@@ -32,7 +32,7 @@ const BATCH_KNOTS: usize = 1 << 24;
 /// Host work on results is handed to threads in runs of this many.
 const RUN: usize = 4_096;
 
-pub(super) fn program(domain: Domain, layout: Layout) -> Program {
+fn program(domain: Domain, layout: Layout) -> Program {
     let program = layout
         .program(&SOURCE)
         .define("FLOAT_KEYS", u8::from(domain == Domain::Float));
@@ -40,15 +40,13 @@ pub(super) fn program(domain: Domain, layout: Layout) -> Program {
     program.option("--fmad=false")
 }
 
-/// Compiles, side by side, what collecting needs.
-pub(super) fn load(stream: &Stream, spec: &Spec) -> Result<()> {
-    let layout = spec.layout();
-    let programs = [
+/// What collecting needs.
+pub(super) fn programs(domain: Domain, layout: Layout) -> [Program; 3] {
+    [
         group::program(layout),
         sort::program(layout),
-        program(spec.domain, layout),
-    ];
-    stream.load(&programs)
+        program(domain, layout),
+    ]
 }
 
 /// The result, or none if the CPU is to take over. It does so under any placement when the data

@@ -35,7 +35,6 @@ pub use state::{State, States};
 
 use crate::device::Program;
 use crate::primitives::rows::Layout;
-use crate::primitives::{group, sort};
 
 pub(crate) fn programs() -> Vec<Program> {
     let cases = [
@@ -44,12 +43,7 @@ pub(crate) fn programs() -> Vec<Program> {
         (Domain::Integer256, 1),
     ];
     let of_case = |(domain, payload): (Domain, usize)| {
-        let layout = Layout::new(domain.words(), payload);
-        [
-            group::program(layout),
-            sort::program(layout),
-            gpu::program(domain, layout),
-        ]
+        gpu::programs(domain, Layout::new(domain.words(), payload))
     };
     cases.into_iter().flat_map(of_case).collect()
 }

@@ -75,7 +75,8 @@ impl Piles {
     /// Makes the next [`Self::settle`] look at every level.
     pub(super) fn reconsider(&mut self) {
         for (&group, levels) in &self.groups {
-            self.grown.extend((0..levels.len()).map(|index| (group, index as u8)));
+            self.grown
+                .extend((0..levels.len()).map(|index| (group, index as u8)));
         }
     }
 

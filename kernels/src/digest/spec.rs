@@ -62,7 +62,9 @@ impl Spec {
 
     /// The first level that is eight times finer than C.
     pub(super) fn early_level(&self) -> u8 {
-        (0..u8::MAX).find(|&level| self.fineness(level) >= 8).unwrap_or(0)
+        (0..u8::MAX)
+            .find(|&level| self.fineness(level) >= 8)
+            .unwrap_or(0)
     }
 
     pub(super) fn resolution(&self, level: u8) -> u32 {

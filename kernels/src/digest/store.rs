@@ -155,7 +155,11 @@ impl Store {
     }
 
     fn level(&self) -> u8 {
-        if self.is_early { self.spec.early_level() } else { 0 }
+        if self.is_early {
+            self.spec.early_level()
+        } else {
+            0
+        }
     }
 
     pub(super) fn level_cut(&self) -> Cut {

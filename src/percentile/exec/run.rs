@@ -108,11 +108,16 @@ impl Run {
                 .try_fold(true, |all, digest| Ok(all && start(digest)?))
                 .map_err(kernel_error)
         };
-        let on_gpu = Collector::may_start_on_gpu(&self.job, rows)
-            && *self
-                .starts_on_gpu
-                .get_or_try_init(|| run_blocking(&self.job, start))
-                .await?;
+        let would_block = |digest: &SharedDigest| {
+            Collector::start_would_block(&self.job, &digest.call.spec, rows)
+        };
+        let start = || async {
+            match self.digests.iter().any(would_block) {
+                true => run_blocking(&self.job, start).await,
+                false => start(&self.job),
+            }
+        };
+        let on_gpu = *self.starts_on_gpu.get_or_try_init(start).await?;
         let peers = self.partitions * self.digests.len();
         let collector = |digest: &SharedDigest| {
             let mut collector = Collector::new(
