@@ -25,6 +25,7 @@ pub fn add(suite: &mut Suite) {
         "boosting::large_sums_do_not_overflow",
         large_sums_do_not_overflow,
     );
+    suite.on_both("boosting::a_stored_model_opens", a_stored_model_opens);
     suite.on_cpu("boosting::damaged_text_is_refused", damaged_text_is_refused);
     suite.on_cpu("boosting::training_is_cancelled", training_is_cancelled);
 }
@@ -272,6 +273,33 @@ fn large_sums_do_not_overflow(job: &Job) {
             .iter()
             .zip(&data.targets[0])
             .all(|(prediction, label)| (prediction - label).abs() < 1e-5)
+    );
+}
+
+/// The file must never change. The predictions are LightGBM's.
+fn a_stored_model_opens(job: &Job) {
+    let text = include_str!("model-v4.txt");
+    let features = Model::from_text(text).unwrap().features;
+    assert_eq!(features[0].name, "x y");
+    assert_eq!(
+        features[1].categories.as_deref().unwrap(),
+        ["green", "red", "blue"]
+    );
+    let data = Data {
+        features: vec![vec![1.0, 5.0, f64::NAN, 0.0], vec![0.0, 1.0, 2.0, 2.0]],
+        targets: vec![],
+    };
+    let expected = [
+        0.5703297259850917,
+        0.7650764440102634,
+        0.7130237585980932,
+        0.5703297259850917,
+    ];
+    assert!(
+        data.predict(job, text)
+            .iter()
+            .zip(expected)
+            .all(|(found, expected)| (found - expected).abs() < 1e-12)
     );
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rayon::prelude::*;
 use twox_hash::XxHash3_128;
 
 use super::{Forest, Model};
@@ -21,7 +22,12 @@ static RECENT: Mutex<VecDeque<(Key, Arc<Forest>)>> = Mutex::new(VecDeque::new())
 
 impl Forest {
     pub fn fingerprint(text: &str) -> u128 {
-        XxHash3_128::oneshot(text.as_bytes())
+        let parts: Vec<u128> = text
+            .as_bytes()
+            .par_chunks(1 << 20)
+            .map(XxHash3_128::oneshot)
+            .collect();
+        XxHash3_128::oneshot(bytemuck::cast_slice(&parts))
     }
 
     /// The forest of a model's text, parsed only if it was not lately.

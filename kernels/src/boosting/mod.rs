@@ -5,6 +5,7 @@
 
 mod bins;
 mod cache;
+mod chunk;
 mod cpu;
 mod forest;
 mod gpu;

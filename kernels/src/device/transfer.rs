@@ -20,6 +20,8 @@ const RING: usize = 2;
 /// A thread is worth waking for this many slabs.
 const SLABS_PER_THREAD: usize = 2;
 const MOST_THREADS: usize = 16;
+/// Up to this much goes in one copy from one thread, as the driver's calls would cost more than sharing saves.
+const WHOLE_BYTES: usize = 1 << 20;
 /// A copy too small to give every thread whole slabs goes in parts of at least this size.
 const SMALLEST_PART_BYTES: usize = 256 << 10;
 /// Short parts let the reads for one overlap the writes of the last.
@@ -181,7 +183,12 @@ impl Stream {
 
 /// How many of `len` values go in each slab: whole rows, if one fits.
 fn slab_len<T>(len: usize, row: usize) -> usize {
-    let even = (len / (MOST_THREADS * SLABS_PER_THREAD)).max(row) * size_of::<T>();
+    let parts = if len * size_of::<T>() <= WHOLE_BYTES {
+        1
+    } else {
+        MOST_THREADS * SLABS_PER_THREAD
+    };
+    let even = (len / parts).max(row) * size_of::<T>();
     let most = even.next_multiple_of(SMALLEST_PART_BYTES).min(SLAB_BYTES) / size_of::<T>();
     if (1..=most).contains(&row) {
         most / row * row

@@ -4,14 +4,14 @@
 //! GPU from a thread of its own, while the next round crosses the bus. Where a round ends depends
 //! only on this partition's rows, so results do not depend on timing.
 
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::intake::{Incoming, Intake};
 use super::spec::add_weight;
-use super::state::damaged;
 use super::store::Store;
-use super::{Digest, Spec, State, States, gpu};
+use super::{Spec, gpu};
 use crate::device::{Gpu, Job, Placement, Stream};
 use crate::{Error, Result};
 
@@ -19,14 +19,14 @@ use crate::{Error, Result};
 const CPU_ROUND: usize = 1 << 17;
 const CPU_GROUPED_ROUND: usize = 1 << 20;
 const GPU_ROUND: usize = 1 << 22;
+/// With every core staging rows, the thread that cuts a round may wait milliseconds for its turn.
+/// So this many rounds may queue behind it, memory allowing.
+const MOST_QUEUED: usize = 4;
 const SMALLEST_PIECE: usize = 1 << 14;
 /// A group is cut once it has this many rows for each knot, when its digest is a third their size.
 /// When device memory is short, it is cut as soon as the digest is no larger.
 const ROWS_PER_KNOT: usize = 12;
 const FEWEST_ROWS_PER_KNOT: usize = 4;
-/// States arrive in no fixed order. A collector of states cuts and merges this many times later,
-/// so that with up to this many partitions only its last step does, which ignores order.
-const PATIENCE: usize = 64;
 /// A partition's first rows are cut finer, which costs little and suits inputs of a few million rows.
 const EARLY_ROWS: usize = 1 << 18;
 const QUICK_BYTES: usize = 1 << 20;
@@ -44,8 +44,8 @@ pub struct Rows<'a> {
 }
 
 pub struct Collector {
-    spec: Spec,
-    job: Job,
+    pub(super) spec: Spec,
+    pub(super) job: Job,
     is_grouped: bool,
     /// How many collectors share the job's device memory.
     peers: usize,
@@ -56,12 +56,15 @@ pub struct Collector {
     /// Absent while `worker` has it.
     store: Option<Store>,
     worker: Option<JoinHandle<Result<Store>>>,
+    /// Each round that is queued for the GPU holds a clone.
+    tickets: Arc<()>,
+    most_queued: usize,
     /// The size of the store when it was last seen.
     stored_bytes: usize,
     round: usize,
-    in_round: usize,
+    pub(super) in_round: usize,
     rows_seen: usize,
-    states_seen: usize,
+    pub(super) states_seen: usize,
     pub(super) patience: usize,
     pub(super) groups: usize,
     pub(super) weight: u64,
@@ -83,6 +86,8 @@ impl Collector {
             peers: peers.max(1),
             stream: None,
             worker: None,
+            tickets: Arc::new(()),
+            most_queued: 1,
             stored_bytes: 0,
             round: if is_grouped {
                 CPU_GROUPED_ROUND
@@ -142,6 +147,7 @@ impl Collector {
         self.round = (share / 10 * 9 / row_bytes)
             .clamp(SMALLEST_PIECE, longest)
             .max(self.in_round + 1);
+        self.most_queued = (share / row_bytes / self.round).clamp(1, MOST_QUEUED);
         self.stream = Some(stream);
         Ok(())
     }
@@ -159,94 +165,6 @@ impl Collector {
             None => add_weight(self.weight, len as u64)?,
         };
         self.take_in(len, ids, groups, Incoming::Values(domain, rows))
-    }
-
-    /// Adds stored digests, each with its group.
-    pub fn push_digests(&mut self, digests: Vec<(u32, Digest)>, groups: usize) -> Result<()> {
-        self.grow(groups)?;
-        if digests.is_empty() {
-            return Ok(());
-        }
-        let mut counts = digests.iter().map(|(_, digest)| digest.count());
-        self.weight = counts.try_fold(self.weight, add_weight)?;
-        let mut store = self.take_store()?;
-        digests
-            .into_iter()
-            .for_each(|(group, digest)| store.piles.add(group, digest));
-        store.piles.settle(&self.job, &self.spec, self.patience)?;
-        self.put_store(store);
-        Ok(())
-    }
-
-    /// Adds the states of other collectors, each with its group.
-    pub fn push_states<'a>(
-        &mut self,
-        states: impl Iterator<Item = (u32, &'a [u64])>,
-        groups: usize,
-    ) -> Result<()> {
-        let states: Vec<_> = states.collect();
-        // More states than partitions could send mean that memory was short, and order no longer matters.
-        self.states_seen += states.len();
-        let is_pressed = self.states_seen > PATIENCE * groups;
-        self.patience = if is_pressed { 1 } else { PATIENCE };
-        self.resume(states.into_iter(), groups)?;
-        if is_pressed && self.in_round >= self.heavy() {
-            self.end_round()
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Takes back states that this partition gave out, each with its group.
-    pub fn resume<'a>(
-        &mut self,
-        states: impl Iterator<Item = (u32, &'a [u64])>,
-        groups: usize,
-    ) -> Result<()> {
-        let stride = self.spec.layout().words();
-        let (mut words, mut ids, mut all_digests) = (Vec::new(), Vec::new(), Vec::new());
-        for (group, state) in states {
-            match State::parse(self.spec.domain, state)? {
-                State::Empty => {}
-                State::Answer(values) if values.len() == self.spec.answer_words() => {
-                    self.answered.push(group);
-                    self.answers.extend_from_slice(values);
-                }
-                State::Parts { rows, digests } if rows.len().is_multiple_of(stride) => {
-                    words.extend_from_slice(rows);
-                    ids.resize(words.len() / stride, group);
-                    all_digests.extend(digests.into_iter().map(|digest| (group, digest)));
-                }
-                _ => return Err(damaged()),
-            }
-        }
-        let weight = |row: &[u64]| {
-            if self.spec.weighted {
-                row[stride - 1]
-            } else {
-                1
-            }
-        };
-        self.weight = words
-            .chunks_exact(stride)
-            .map(weight)
-            .try_fold(self.weight, add_weight)?;
-        self.take_in(ids.len(), &ids, groups, Incoming::Encoded(&words))?;
-        self.push_digests(all_digests, groups)
-    }
-
-    /// The state of each row as a group of its own. Those not `present` are absent from `rows`.
-    pub fn states_of_rows(spec: &Spec, rows: Rows, present: impl Iterator<Item = bool>) -> States {
-        let stride = spec.layout().words();
-        let mut words = vec![0; rows.values.len() / spec.domain.words() * stride];
-        spec.domain.encode(rows.values, rows.weights, &mut words);
-        let mut states = States::with_capacity(present.size_hint().0, 2 * words.len());
-        let mut rows = words.chunks_exact(stride);
-        for is_present in present {
-            let row = is_present.then(|| rows.next()).flatten();
-            states.push_parts(row.unwrap_or_default(), []);
-        }
-        states
     }
 
     /// The memory to charge: what is held on the host, and what the rows on the device would take
@@ -267,11 +185,7 @@ impl Collector {
 
     /// Whether pushing so many rows would have to wait for the GPU.
     pub fn would_wait(&self, rows: usize) -> bool {
-        let is_busy = self
-            .worker
-            .as_ref()
-            .is_some_and(|worker| !worker.is_finished());
-        is_busy && self.in_round + rows >= self.round
+        self.in_round + rows >= self.round && self.rounds_queued() >= self.most_queued
     }
 
     /// Blocks until the last round is cut.
@@ -320,8 +234,7 @@ impl Collector {
     pub(super) fn drain(&mut self) -> Result<Store> {
         let pieces = self.intake.take(self.groups)?;
         let mut store = self.take_store()?;
-        store.pieces.absorb(pieces);
-        store.is_early = self.rows_seen <= EARLY_ROWS;
+        store.add(pieces, self.is_early());
         self.in_round = 0;
         match self.stream {
             Some(_) if store.stream.is_none() => store.stream = Some(self.job.stream()?),
@@ -341,7 +254,7 @@ impl Collector {
         Ok(())
     }
 
-    fn take_in(
+    pub(super) fn take_in(
         &mut self,
         len: usize,
         ids: &[u32],
@@ -388,22 +301,33 @@ impl Collector {
         Ok(())
     }
 
-    fn end_round(&mut self) -> Result<()> {
-        let mut store = self.drain()?;
+    pub(super) fn end_round(&mut self) -> Result<()> {
         let (groups, heavy, patience) = (self.groups, self.heavy(), self.patience);
+        let compact =
+            move |mut store: Store| store.compact(groups, heavy, patience).map(|()| store);
+        if self.stream.is_some()
+            && (1..self.most_queued).contains(&self.rounds_queued())
+            && let Some(previous) = self.worker.take()
+        {
+            let (pieces, is_early) = (self.intake.take(groups)?, self.is_early());
+            let rows = std::mem::take(&mut self.in_round);
+            self.stored_bytes += if self.is_grouped {
+                rows * self.row_bytes()
+            } else {
+                0
+            };
+            return self.queue(move || {
+                let mut store = join(previous)?;
+                store.add(pieces, is_early);
+                compact(store)
+            });
+        }
+        let store = self.drain()?;
         if store.stream.is_some() {
             self.stored_bytes = self.bytes_of(&store);
-            let compact = move || {
-                Stream::wait_by_napping();
-                store.compact(groups, heavy, patience).map(|()| store)
-            };
-            let worker = thread::Builder::new().name("digest".into()).spawn(compact);
-            self.worker =
-                Some(worker.map_err(|error| Error::Driver(format!("no thread: {error}")))?);
-            return Ok(());
+            return self.queue(move || compact(store));
         }
-        store.compact(groups, heavy, patience)?;
-        self.put_store(store);
+        self.put_store(compact(store)?);
         let is_large = self.rows_seen * self.peers >= GPU_ROWS;
         if self.may_use_gpu && is_large && self.job.place(saving(self.round))?.is_some() {
             self.use_gpu()?;
@@ -411,15 +335,33 @@ impl Collector {
         Ok(())
     }
 
+    fn queue(&mut self, round: impl FnOnce() -> Result<Store> + Send + 'static) -> Result<()> {
+        let ticket = Arc::clone(&self.tickets);
+        let worker = thread::Builder::new().name("digest".into()).spawn(move || {
+            let _held = ticket;
+            Stream::wait_by_napping();
+            round()
+        });
+        self.worker = Some(worker.map_err(|error| Error::Driver(format!("no thread: {error}")))?);
+        Ok(())
+    }
+
+    fn rounds_queued(&self) -> usize {
+        Arc::strong_count(&self.tickets) - 1
+    }
+
+    fn is_early(&self) -> bool {
+        self.rows_seen <= EARLY_ROWS
+    }
+
     fn leave_gpu(&mut self) {
         self.stream = None;
         self.may_use_gpu = false;
     }
 
-    fn take_store(&mut self) -> Result<Store> {
-        let failed = || Error::Invalid("an earlier step of this aggregate failed".into());
+    pub(super) fn take_store(&mut self) -> Result<Store> {
         let store = match self.worker.take() {
-            Some(worker) => worker.join().map_err(|_| failed())??,
+            Some(worker) => join(worker)?,
             None => self.store.take().ok_or_else(failed)?,
         };
         if store.overflowed {
@@ -428,7 +370,7 @@ impl Collector {
         Ok(store)
     }
 
-    fn put_store(&mut self, store: Store) {
+    pub(super) fn put_store(&mut self, store: Store) {
         self.stored_bytes = self.bytes_of(&store);
         self.store = Some(store);
     }
@@ -442,6 +384,14 @@ impl Collector {
     fn row_bytes(&self) -> usize {
         8 * self.spec.layout().words() + 4
     }
+}
+
+fn join(worker: JoinHandle<Result<Store>>) -> Result<Store> {
+    worker.join().map_err(|_| failed())?
+}
+
+fn failed() -> Error {
+    Error::Invalid("an earlier step of this aggregate failed".into())
 }
 
 fn saving(rows: usize) -> Duration {

@@ -21,6 +21,7 @@ mod merge;
 mod multiset;
 mod piles;
 mod query;
+mod resume;
 mod spec;
 mod state;
 mod store;

@@ -102,7 +102,7 @@ pub(super) struct Store {
     /// The GPU had no room, so the work stays on the CPU.
     pub overflowed: bool,
     /// Rows are cut straight to the fineness of a higher level.
-    pub is_early: bool,
+    is_early: bool,
     /// The number of uncut rows at which cutting is next tried.
     next_try: usize,
 }
@@ -119,6 +119,11 @@ impl Store {
             is_early: false,
             next_try: 0,
         }
+    }
+
+    pub(super) fn add(&mut self, pieces: Pieces, is_early: bool) {
+        self.pieces.absorb(pieces);
+        self.is_early = is_early;
     }
 
     /// Cuts the groups with at least `heavy` rows, if they hold most of the rows. Otherwise waits
