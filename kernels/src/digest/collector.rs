@@ -138,14 +138,8 @@ impl Collector {
         let row_bytes = 4 * 8 * self.spec.layout().words() + 2 * 4 * usize::from(self.is_grouped);
         let limits = [self.job.budget().limit(), stream.gpu().budget().limit()];
         let share = limits.into_iter().flatten().min().unwrap_or(usize::MAX) / self.peers;
-        // The last round is sorted while the bus is idle, so one group takes shorter ones.
-        let longest = if self.is_grouped {
-            GPU_ROUND
-        } else {
-            GPU_ROUND / 2
-        };
         self.round = (share / 10 * 9 / row_bytes)
-            .clamp(SMALLEST_PIECE, longest)
+            .clamp(SMALLEST_PIECE, GPU_ROUND)
             .max(self.in_round + 1);
         self.most_queued = (share / row_bytes / self.round).clamp(1, MOST_QUEUED);
         self.stream = Some(stream);
