@@ -1,5 +1,6 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
+mod boosting;
 mod distance;
 mod neighbors;
 mod percentile;
@@ -15,6 +16,7 @@ fn main() {
     percentile::add(&mut suite);
     distance::add(&mut suite);
     neighbors::add(&mut suite);
+    boosting::add(&mut suite);
     session::add(&mut suite);
     shell::add(&mut suite);
     sql::add(&mut suite);

@@ -22,8 +22,9 @@ use super::features::{self, Codes};
 use super::{SECTION, exec};
 use crate::execution::{constant, failure};
 
-/// What training takes for each row besides its bins: its label, score, gradients and node.
-const WORKING_BYTES: usize = 52;
+/// What training takes for each row besides its bins, and for each of its classes.
+const ROW_BYTES: usize = 48;
+const CLASS_BYTES: usize = 16;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Train {
@@ -223,7 +224,8 @@ impl Rows {
             Some(lists) => 2 * rows * count * lists.value_type().primitive_width().unwrap_or(8),
             None => features.to_data().get_slice_memory_size()?,
         };
-        self.bytes += held + rows * (count.next_multiple_of(32) + WORKING_BYTES);
+        let working = count.next_multiple_of(32) + ROW_BYTES + CLASS_BYTES * self.options.num_class;
+        self.bytes += held + rows * working;
         self.batches.extend((rows > 0).then_some(batch));
         Ok(())
     }
