@@ -2,6 +2,7 @@
 #include "common.cuh"
 
 constexpr u32 LEAF = 1, NAN_LEFT = 2, ZERO_IS_MISSING = 4, CATEGORICAL = 8, FLAG_BITS = 4;
+constexpr int SIDE_BY_SIDE = 4;
 
 struct __align__(16) Node {
   double value;
@@ -30,14 +31,28 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (u32 feature = 0; feature < features; feature++) tile[feature * THREADS + threadIdx.x] = values[feature * rows + row];
   const u32 outputs = gridDim.z, first = blockIdx.y * GROUP * outputs;
   double sum = 0;
-  for (u32 tree = first + blockIdx.z; tree < min(trees, first + GROUP * outputs); tree += outputs) {
-    Node node = nodes[roots[tree].x];
-    while (!(node.feature & LEAF)) {
-      u32 feature = node.feature >> FLAG_BITS;
-      VALUE value = IN_SHARED ? tile[feature * THREADS + threadIdx.x] : values[feature * rows + row];
-      node = nodes[node.left + !goes_left(node, value, sets)];
+  // Each step waits for its node, so several trees are walked side by side.
+  const u32 end = min(trees, first + GROUP * outputs);
+  for (u32 tree = first + blockIdx.z; tree < end; tree += SIDE_BY_SIDE * outputs) {
+    Node at[SIDE_BY_SIDE];
+    u32 depth = 0;
+#pragma unroll
+    for (int i = 0; i < SIDE_BY_SIDE; i++) {
+      const uint2 root = roots[min(tree + i * outputs, end - 1)];
+      at[i] = nodes[root.x], depth = max(depth, root.y);
     }
-    sum += node.value;
+    for (; depth; depth--) {
+#pragma unroll
+      for (int i = 0; i < SIDE_BY_SIDE; i++) {
+        u32 feature = at[i].feature >> FLAG_BITS;
+        VALUE value = IN_SHARED ? tile[feature * THREADS + threadIdx.x] : values[feature * rows + row];
+        u32 next = at[i].left + !goes_left(at[i], value, sets);
+        if (!(at[i].feature & LEAF)) at[i] = nodes[next];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < SIDE_BY_SIDE; i++)
+      if (tree + i * outputs < end) sum += at[i].value;
   }
   sums[(blockIdx.y * rows + row) * outputs + blockIdx.z] = sum;
 }
