@@ -19,6 +19,7 @@ from pathlib import Path
 
 import boosting
 import distance
+import graph
 import neighbors
 import percentile
 from engines import PARTITIONS
@@ -28,6 +29,7 @@ CAPABILITIES = {
     "percentile": percentile.jobs,
     "distance": distance.jobs,
     "neighbors": neighbors.jobs,
+    "graph": graph.jobs,
     "boosting": boosting.jobs,
 }
 

@@ -15,6 +15,7 @@ mod boosting;
 mod config;
 mod distance;
 mod execution;
+mod graph;
 mod neighbors;
 mod percentile;
 mod planner;

@@ -14,6 +14,7 @@ fn install(builder: &mut SessionStateBuilder) {
     planner::register(builder);
     distance::register(builder);
     neighbors::register(builder);
+    crate::graph::register(builder);
     boosting::register(builder);
 }
 

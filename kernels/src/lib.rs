@@ -8,6 +8,7 @@ pub mod device;
 pub mod digest;
 pub mod distance;
 mod error;
+pub mod graph;
 pub mod neighbors;
 pub mod primitives;
 pub mod vectors;
@@ -21,6 +22,7 @@ pub fn programs() -> Vec<device::Program> {
         distance::gpu::programs(),
         digest::programs(),
         neighbors::programs(),
+        graph::programs(),
         boosting::programs(),
     ];
     lists.concat()

@@ -4,6 +4,7 @@ mod boosting;
 mod device;
 mod digest;
 mod distance;
+mod graph;
 mod neighbors;
 mod product;
 mod suite;
@@ -17,6 +18,7 @@ fn main() {
     digest::add(&mut suite);
     boosting::add(&mut suite);
     distance::add(&mut suite);
+    graph::add(&mut suite);
     neighbors::add(&mut suite);
     product::add(&mut suite);
     suite.run();

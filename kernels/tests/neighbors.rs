@@ -52,10 +52,10 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Gives the value at `k` of a row, from a standard normal value.
-type Shape = fn(row: usize, k: usize, normal: f64) -> f64;
+pub type Shape = fn(row: usize, k: usize, normal: f64) -> f64;
 
-const PLAIN: Shape = |_, _, x| x;
-const HOSTILE: [(&str, Shape); 12] = [
+pub const PLAIN: Shape = |_, _, x| x;
+pub const HOSTILE: [(&str, Shape); 12] = [
     ("plain", PLAIN),
     ("offset", |_, _, x| 1e9 + x),
     ("huge", |_, _, x| 1e120 * x),
@@ -81,7 +81,7 @@ const HOSTILE: [(&str, Shape); 12] = [
     ("sorted", |row, _, x| x - row as f64),
 ];
 
-fn generate(seed: u64, rows: usize, dim: usize, shape: Shape) -> Vec<f64> {
+pub fn generate(seed: u64, rows: usize, dim: usize, shape: Shape) -> Vec<f64> {
     let mut rng = StdRng::seed_from_u64(seed);
     (0..rows * dim)
         .map(|index| shape(index / dim, index % dim, rng.sample(StandardNormal)))

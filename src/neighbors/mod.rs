@@ -1,8 +1,9 @@
 //! Exact nearest neighbours in SQL: `knn_join`, and the rules that turn plain joins into it.
 
-mod exec;
+pub(crate) mod exec;
 pub(crate) mod knn_join;
 mod operation;
+pub(crate) mod options;
 mod rewrite;
 
 use datafusion::execution::SessionStateBuilder;

@@ -9,15 +9,14 @@ use datafusion::error::Result;
 use datafusion::logical_expr::type_coercion::binary::comparison_coercion;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, SortExpr};
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion_cuda_kernels::neighbors::{Precision, Search};
+use datafusion_cuda_kernels::neighbors::Search;
 
 use super::exec::{Condition, KnnJoinExec, NullDistances, Spec, sql_radius};
 use super::knn_join::NAME;
+use super::options;
 use crate::config::Settings;
 use crate::planner::{Operation, Options, Planned, node};
 use crate::vector::check_type;
-
-const DEFAULT_K: usize = 10;
 
 /// A join whose result is the queries' columns, the base's, the rank and the distance.
 pub(super) struct KnnJoin {
@@ -136,61 +135,24 @@ impl KnnJoinOperation {
 
     /// Checks the options and the vectors' types.
     fn search(&self, options: &Options, inputs: &[LogicalPlan]) -> Result<Search> {
-        let (metric, radius) = (options.metric()?, options.float("radius")?);
+        let metric = options.metric()?;
         for vector in inputs
             .iter()
             .filter_map(|input| input.schema().fields().last())
         {
             check_type(NAME, vector.data_type(), metric)?;
         }
-        let is_function = self.origin == Origin::Function;
+        if self.origin == Origin::Function {
+            options::recall(NAME, options)?;
+            options::choice(NAME, options, "algorithm", &[("auto", ()), ("exact", ())])?;
+            return options::search(NAME, options);
+        }
         let k = match options.integer("k")? {
-            Some(k) if is_function && k < 1 => {
-                return plan_err!("{NAME} needs a k of 1 or more, but k is {k}");
-            }
             Some(k) if k < 0 => return plan_err!("LIMIT must be 0 or more, but is {k}"),
-            Some(k) => k as usize,
-            None if is_function && radius.is_none() => DEFAULT_K,
-            None => usize::MAX,
-        };
-        if is_function && radius.is_some_and(f64::is_nan) {
-            return plan_err!("{NAME} needs a number as radius, but it is NaN");
-        }
-        if let Some(recall) = options
-            .float("recall")?
-            .filter(|&recall| !(recall > 0.0 && recall <= 1.0))
-        {
-            return plan_err!(
-                "{NAME} needs a recall above 0 and at most 1, but recall is {recall}"
-            );
-        }
-        match options
-            .text("algorithm")?
-            .map(|name| name.to_lowercase())
-            .as_deref()
-        {
-            None | Some("auto" | "exact") => {}
-            Some(other) => {
-                return plan_err!("{NAME} has no algorithm '{other}': use 'auto' or 'exact'");
-            }
-        }
-        let precision = match options
-            .text("precision")?
-            .map(|name| name.to_lowercase())
-            .as_deref()
-        {
-            None | Some("auto") => Precision::Auto,
-            Some("fp16") => Precision::Half,
-            Some("fp32") => Precision::Single,
-            Some(other) => {
-                return plan_err!(
-                    "{NAME} has no precision '{other}': use 'auto', 'fp16' or 'fp32'"
-                );
-            }
+            k => k.map_or(usize::MAX, |k| k as usize),
         };
         Ok(Search {
-            radius: radius.map_or(f64::INFINITY, sql_radius),
-            precision,
+            radius: options.float("radius")?.map_or(f64::INFINITY, sql_radius),
             ..Search::nearest(metric, k)
         })
     }

@@ -41,31 +41,32 @@ pub(super) struct Batch<'a> {
     pub best: Best,
 }
 
-impl<'a> Searcher<'a> {
-    pub fn new(job: &Job, base: Rows<'a>, search: Search) -> Result<Self> {
-        if search.k == 0 || search.radius.is_nan() {
+impl Search {
+    /// Refuses a search of this many rows that cannot be made.
+    pub(crate) fn check(&self, rows: usize) -> Result<()> {
+        if self.k == 0 || self.radius.is_nan() {
             return Err(Error::Invalid(
                 "a search needs a k of 1 or more, and a radius that is a number".into(),
             ));
         }
-        if base.len() > MOST_ROWS {
-            let rows = base.len();
+        if rows > MOST_ROWS {
             return Err(Error::Invalid(format!(
                 "a search takes at most {MOST_ROWS} base rows, but there are {rows}"
             )));
         }
+        Ok(())
+    }
+}
+
+impl<'a> Searcher<'a> {
+    pub fn new(job: &Job, base: Rows<'a>, search: Search) -> Result<Self> {
+        search.check(base.len())?;
         let search = Search {
             metric: search.metric.simplest(),
             k: search.k.min(base.len().max(1)),
             ..search
         };
-        let mut rows = (0..base.len()).map(|index| base.row(index));
-        let dim = rows
-            .find(|row| search.metric.is_valid(*row))
-            .map(|row| row.len());
-        if let Some(dim) = dim {
-            search.metric.check_lengths(dim, dim)?;
-        }
+        let dim = base.valid_length(search.metric)?;
         Ok(Self {
             job: job.clone(),
             batch_queries: BATCH_QUERIES,

@@ -14,8 +14,9 @@ mod rows;
 use std::ops::Range;
 
 pub use exact::Searcher;
-pub(crate) use gpu::programs;
+pub(crate) use gpu::{Mirror, programs};
 pub use rows::Rows;
+pub(crate) use rows::Shuffle;
 
 use crate::distance::Metric;
 use crate::primitives::product::Product;
@@ -76,7 +77,8 @@ impl Group {
 }
 
 /// A row of the base and its distance from a query.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Match {
     pub distance: f64,
     pub row: usize,

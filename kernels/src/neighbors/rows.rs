@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::Mirror;
 use crate::Result;
 use crate::distance::Metric;
 use crate::vectors::{Element, Values, Vectors};
@@ -17,6 +18,8 @@ pub struct Rows<'a> {
     order: Option<&'a [u32]>,
     /// The rows in view, as indices into `order`, or else into the parts.
     window: Range<usize>,
+    /// The parts' rows on the device.
+    pub(super) mirror: Option<&'a Mirror>,
 }
 
 impl<'a> Rows<'a> {
@@ -40,6 +43,7 @@ impl<'a> Rows<'a> {
             parts,
             starts,
             order: None,
+            mirror: None,
         }
     }
 
@@ -50,6 +54,19 @@ impl<'a> Rows<'a> {
             window: 0..order.len(),
             ..self
         }
+    }
+
+    /// Has the GPU take these rows from `mirror`, which was made from them.
+    pub(crate) fn mirrored(&self, mirror: Option<&'a Mirror>) -> Self {
+        Self {
+            mirror,
+            ..self.clone()
+        }
+    }
+
+    /// All the parts' rows, in their own order.
+    pub(super) fn table(&self) -> Self {
+        Self::new(self.parts.clone())
     }
 
     pub fn len(&self) -> usize {
@@ -65,7 +82,7 @@ impl<'a> Rows<'a> {
         part.row(index)
     }
 
-    pub(super) fn slice(&self, range: Range<usize>) -> Self {
+    pub(crate) fn slice(&self, range: Range<usize>) -> Self {
         Self {
             window: self.window.start + range.start..self.window.start + range.end,
             ..self.clone()
@@ -76,8 +93,22 @@ impl<'a> Rows<'a> {
         self.parts.first().map_or(Element::F32, Vectors::element)
     }
 
+    /// A row's index among the parts' rows, as [`Self::ordered`] takes it.
+    pub(crate) fn origin(&self, index: usize) -> usize {
+        let index = self.window.start + index;
+        self.order.map_or(index, |order| order[index] as usize)
+    }
+
+    /// The length of the first valid vector, which the metric must take.
+    pub(crate) fn valid_length(&self, metric: Metric) -> Result<Option<usize>> {
+        let mut rows = (0..self.len()).map(|index| self.row(index));
+        let dim = rows.find(|row| metric.is_valid(*row)).map(|row| row.len());
+        dim.map(|dim| metric.check_lengths(dim, dim).map(|()| dim))
+            .transpose()
+    }
+
     /// Which rows are valid vectors. If there is a `dim`, those must have that length.
-    pub(super) fn validate(&self, metric: Metric, dim: Option<usize>) -> Result<Vec<bool>> {
+    pub(crate) fn validate(&self, metric: Metric, dim: Option<usize>) -> Result<Vec<bool>> {
         self.flags(|row| is_valid(metric, row, dim))
     }
 
@@ -132,8 +163,7 @@ impl<'a> Rows<'a> {
     }
 
     fn locate(&self, index: usize) -> (&Vectors<'a>, usize) {
-        let index = self.window.start + index;
-        let index = self.order.map_or(index, |order| order[index] as usize);
+        let index = self.origin(index);
         let part = self.starts.partition_point(|&start| start <= index) - 1;
         (&self.parts[part], index - self.starts[part])
     }
@@ -151,7 +181,7 @@ fn is_valid(metric: Metric, row: Values<'_>, dim: Option<usize>) -> Result<bool>
 /// sorted: step `i` is at `i * stride % count`, with the stride near the golden section.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-pub(super) struct Shuffle {
+pub(crate) struct Shuffle {
     first: u32,
     count: u32,
     stride: u32,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::kernels::sort::LexicographicalComparator;
-use datafusion::arrow::compute::{SortColumn, concat};
+use datafusion::arrow::compute::{SortColumn, SortOptions, concat};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::exec_err;
 use datafusion::common::runtime::SpawnedTask;
@@ -17,17 +17,17 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use datafusion_cuda_kernels::distance::Metric;
 use datafusion_cuda_kernels::neighbors::Rows;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::{NAME, Spec};
 use crate::vector::VectorColumn;
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(crate) struct Table {
     pub batches: Vec<RecordBatch>,
     vectors: Vec<VectorColumn>,
     /// The number of rows up to the end of each batch.
@@ -39,7 +39,7 @@ impl Table {
     /// Reads all the partitions at once, and charges them to `reservation`.
     pub async fn collect(
         partitions: Vec<SendableRecordBatchStream>,
-        spec: &Arc<Spec>,
+        metric: Metric,
         reservation: &MemoryReservation,
     ) -> Result<Self> {
         let account = Arc::new(Mutex::new((
@@ -47,7 +47,7 @@ impl Table {
             RecordBatchMemoryCounter::new(),
         )));
         let read = |mut partition: SendableRecordBatchStream| {
-            let (spec, account) = (Arc::clone(spec), Arc::clone(&account));
+            let account = Arc::clone(&account);
             let task = SpawnedTask::spawn(async move {
                 let mut parts = Vec::new();
                 while let Some(batch) = partition.try_next().await? {
@@ -55,7 +55,7 @@ impl Table {
                         let (reservation, counter) = &mut *account.lock();
                         reservation.try_grow(counter.count_batch(&batch))?;
                     }
-                    parts.push(spec.view(batch)?);
+                    parts.push(view(batch, metric)?);
                 }
                 Ok::<_, DataFusionError>(parts)
             });
@@ -121,25 +121,40 @@ impl Table {
     }
 }
 
+/// A batch, and a view of its last column.
+pub(super) fn view(batch: RecordBatch, metric: Metric) -> Result<(RecordBatch, VectorColumn)> {
+    let vectors = VectorColumn::try_new(batch.column(batch.num_columns() - 1), metric)?;
+    Ok((batch, vectors))
+}
+
+/// What a [`Layout`] sorts by: the keys from column `first_key` on, and then the ties.
+pub(crate) struct Arrangement<'a> {
+    pub function: &'static str,
+    pub metric: Metric,
+    pub first_key: usize,
+    pub ties: &'a [SortOptions],
+}
+
 /// The base's rows sorted by partition, and then as ties fall. Row `i` of a search is `order[i]`.
-pub(super) struct Layout {
+pub(crate) struct Layout {
     /// Absent if the rows are searched as they came.
     pub order: Option<Vec<u32>>,
     /// The parts of `order` that are searched apart. Partitions are never compared, so their vectors
     /// may differ in length; each length has a section.
     pub sections: Vec<Range<usize>>,
-    partitions: Vec<Partition>,
+    /// By the number of their key, which within a section is also the order of their rows.
+    pub partitions: Vec<Partition>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Partition {
+pub(crate) struct Partition {
     pub section: usize,
     /// The first row and the end, counted from the start of the section.
     pub rows: (usize, usize),
 }
 
 /// Numbers the values of the keys, in the order in which they are first seen.
-pub(super) struct Keys {
+pub(crate) struct Keys {
     values: Option<Box<dyn GroupValues>>,
     count: usize,
 }
@@ -148,10 +163,10 @@ pub(super) struct Keys {
 const NULL_KEY: usize = usize::MAX;
 
 impl Keys {
-    pub fn new(spec: &Spec) -> Self {
+    pub fn new(count: usize) -> Self {
         Self {
             values: None,
-            count: spec.keys,
+            count,
         }
     }
 
@@ -201,10 +216,11 @@ impl Keys {
 }
 
 impl Layout {
-    pub fn new(spec: &Spec, base: &Table, keys: &mut Keys) -> Result<Self> {
+    pub fn new(by: &Arrangement<'_>, base: &Table, keys: &mut Keys) -> Result<Self> {
         let Ok(len) = u32::try_from(base.len()) else {
             return exec_err!(
-                "{NAME} takes at most {} base rows, but there are {}",
+                "{} takes at most {} base rows, but there are {}",
+                by.function,
                 u32::MAX,
                 base.len()
             );
@@ -217,22 +233,22 @@ impl Layout {
                 rows: (0, base.len()),
             }],
         };
-        if spec.keys > 0 {
-            let numbers = keys.number(base, spec.widths[1])?;
-            layout.partition(spec, base, &numbers, keys.len());
+        if keys.count > 0 {
+            let numbers = keys.number(base, by.first_key)?;
+            layout.partition(by.metric, base, &numbers, keys.len());
         }
-        if spec.ties.is_empty() || len == 0 {
+        if by.ties.is_empty() || len == 0 {
             return Ok(layout);
         }
 
         let column = |(index, &options)| -> Result<SortColumn> {
-            let values = concat(&base.column(spec.widths[1] + spec.keys + index))?;
+            let values = concat(&base.column(by.first_key + keys.count + index))?;
             Ok(SortColumn {
                 values,
                 options: Some(options),
             })
         };
-        let ties = spec
+        let ties = by
             .ties
             .iter()
             .enumerate()
@@ -258,7 +274,7 @@ impl Layout {
     }
 
     /// A counting sort by key.
-    fn partition(&mut self, spec: &Spec, base: &Table, numbers: &[usize], count: usize) {
+    fn partition(&mut self, metric: Metric, base: &Table, numbers: &[usize], count: usize) {
         let keyed = || {
             numbers
                 .iter()
@@ -270,7 +286,7 @@ impl Layout {
         let is_uniform = base.is_uniform();
         for (row, number) in keyed() {
             sizes[number] += 1;
-            if !is_uniform && dims[number] == 0 && spec.search.metric.is_valid(rows.row(row)) {
+            if !is_uniform && dims[number] == 0 && metric.is_valid(rows.row(row)) {
                 dims[number] = rows.row(row).len();
             }
         }

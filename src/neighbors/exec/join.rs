@@ -14,7 +14,7 @@ use datafusion_cuda_kernels::neighbors::{Group, Match, Search, Searcher};
 use rayon::prelude::*;
 use tokio::sync::mpsc;
 
-use super::base::{Keys, Layout, Partition, Table};
+use super::base::{Arrangement, Keys, Layout, Partition, Table};
 use super::gather::{Gather, Pair};
 use super::{NAME, NullDistances, Spec, sql_radius};
 use crate::execution::failure;
@@ -57,8 +57,14 @@ struct Query {
 impl Join {
     pub fn run(self, base: Table, mut chunks: mpsc::Receiver<Table>) -> Result<()> {
         let timer = self.baseline.elapsed_compute().timer();
-        let mut keys = Keys::new(&self.spec);
-        let layout = Layout::new(&self.spec, &base, &mut keys)?;
+        let mut keys = Keys::new(self.spec.keys);
+        let arrangement = Arrangement {
+            function: NAME,
+            metric: self.spec.search.metric,
+            first_key: self.spec.widths[1],
+            ties: &self.spec.ties,
+        };
+        let layout = Layout::new(&arrangement, &base, &mut keys)?;
         self.reservation
             .try_grow(layout.order.as_deref().map_or(0, size_of_val))?;
         let section = |range: &Range<usize>| {

@@ -1,13 +1,12 @@
 //! The operator of a neighbour join: it holds the base, and streams the queries past it.
 
-mod base;
+pub(crate) mod base;
 mod gather;
 mod join;
 
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -25,15 +24,15 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
     InputDistributionRequirements, Partitioning, PlanProperties, execute_stream_partitioned,
 };
-use datafusion_cuda_kernels::neighbors::{Precision, Search};
+use datafusion_cuda_kernels::neighbors::Search;
 use futures::TryStreamExt;
 use tokio::sync::mpsc;
 
 use super::knn_join::NAME;
+use super::options::{describe, show};
 use crate::config::Settings;
 use crate::execution::{publish_stats, run_blocking};
-use crate::vector::VectorColumn;
-use base::Table;
+use base::{Table, view};
 use join::Join;
 
 /// Queries are searched in chunks, which start small so that the first rows come soon, and grow so
@@ -126,23 +125,11 @@ impl DisplayAs for KnnJoinExec {
             keep_unmatched,
             ..
         } = &*self.spec;
-        let items = [
-            Some(format!("algorithm=exact, metric={}", search.metric)),
-            (search.k < usize::MAX).then(|| format!("k={}", search.k)),
-            (search.radius < f64::INFINITY).then(|| format!("radius={}", search.radius)),
-            (search.precision == Precision::Half).then(|| "precision=fp16".into()),
-            (search.precision == Precision::Single).then(|| "precision=fp32".into()),
-            (*keys > 0).then(|| format!("keys={keys}")),
-            condition
-                .as_ref()
-                .map(|condition| format!("filter={}", condition.predicate)),
-            keep_unmatched.then(|| "keep_unmatched=true".into()),
-        ];
-        let items = items.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        match format {
-            DisplayFormatType::TreeRender => f.write_str(&items.replace(", ", "\n")),
-            _ => write!(f, "{}: {items}", self.name()),
-        }
+        let mut items = vec!["algorithm=exact".to_owned()];
+        items.extend(describe(search, *keys));
+        items.extend((condition.iter()).map(|condition| format!("filter={}", condition.predicate)));
+        items.extend(keep_unmatched.then(|| "keep_unmatched=true".into()));
+        show(self.name(), &items, format, f)
     }
 }
 
@@ -233,7 +220,7 @@ impl ExecutionPlan for KnnJoinExec {
             sender,
         ));
         stream.spawn(async move {
-            let base = Table::collect(base, &join.spec, &join.reservation).await?;
+            let base = Table::collect(base, join.spec.search.metric, &join.reservation).await?;
             run_blocking(&join.job.clone(), move |_| join.run(base, chunks)).await
         });
         Ok(stream.build())
@@ -250,7 +237,7 @@ async fn send_chunks(
     let mut rows = FIRST_CHUNK_ROWS;
     let mut chunk = Table::default();
     while let Some(batch) = queries.try_next().await? {
-        chunk.push(spec.view(batch)?);
+        chunk.push(view(batch, spec.search.metric)?);
         if is_unbounded || chunk.len() >= rows || chunk.vector_bytes() >= MOST_CHUNK_BYTES {
             rows = MOST_CHUNK_ROWS.min(2 * rows);
             if sender.send(std::mem::take(&mut chunk)).await.is_err() {
@@ -261,13 +248,4 @@ async fn send_chunks(
     // If the join has ended, its own task says why.
     sender.send(chunk).await.ok();
     Ok(())
-}
-
-impl Spec {
-    /// A batch of either input, and a view of its last column.
-    fn view(&self, batch: RecordBatch) -> Result<(RecordBatch, VectorColumn)> {
-        let vectors =
-            VectorColumn::try_new(batch.column(batch.num_columns() - 1), self.search.metric)?;
-        Ok((batch, vectors))
-    }
 }

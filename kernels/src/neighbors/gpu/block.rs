@@ -89,9 +89,14 @@ impl Block {
             })
         };
         let pieces = halving(rows.len(), row_bytes);
-        if let [whole] = &pieces[..] {
-            copy(stream, whole)?;
-            block.validate(stream, whole)?;
+        let mirror = rows.mirror.filter(|mirror| mirror.dim() == dim);
+        if mirror.is_some() || pieces.len() == 1 {
+            let whole = 0..rows.len();
+            match mirror {
+                Some(mirror) => mirror.gather(stream, &rows, values)?,
+                None => copy(stream, &whole)?,
+            }
+            block.validate(stream, &whole)?;
             return work(&block).map(|()| block);
         }
 

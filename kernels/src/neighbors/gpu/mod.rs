@@ -5,6 +5,7 @@
 
 mod block;
 mod measure;
+mod mirror;
 mod operand;
 mod scan;
 
@@ -17,6 +18,7 @@ use crate::distance::gpu::{METRICS_HEADER, PAIR_HEADER, TILE_HEADER, TileFormat}
 use crate::primitives::product::{self, Product};
 use crate::vectors::Element;
 use block::Block;
+pub(crate) use mirror::Mirror;
 use operand::Operand;
 
 /// The most that candidates may take, and again the most that their distances may.
@@ -161,6 +163,7 @@ pub(crate) fn programs() -> Vec<Program> {
         block::program(Metric::Jaccard, Element::U8, 3),
         operand::tiles_program(format),
         scan::tighten_program(None),
+        mirror::program(512).0,
     ];
     for (metric, element, dim) in [
         (Metric::Cosine, Element::F16, 100),

@@ -1,0 +1,200 @@
+//! Graphs that join each row to its nearest other rows, and the components of such a graph.
+//!
+//! Short rows are searched in a k-d tree, and others by the scan of [`crate::neighbors`]: over all the
+//! rows, or over those near each row's cluster if some recall may be given up. Lists are handed over
+//! as they are found, so a graph is never held whole.
+
+mod clusters;
+mod components;
+mod kmeans;
+mod lists;
+mod scan;
+mod tree;
+mod workers;
+
+use std::ops::Range;
+use std::time::Duration;
+
+pub use components::components;
+pub use lists::{List, Lists};
+pub(crate) use tree::programs;
+
+use crate::Result;
+use crate::device::Job;
+use crate::neighbors::{Group, Mirror, Precision, Rows, Search};
+use clusters::Clusters;
+use scan::{Subset, View, scan};
+use tree::Forest;
+
+/// The graph to build.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Graph {
+    pub search: Search,
+    /// Whether each row is its own first neighbour, which counts in k.
+    pub include_self: bool,
+    /// The share of true neighbours wanted.
+    pub recall: f64,
+    pub algorithm: Algorithm,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// The fastest that meets the recall.
+    #[default]
+    Auto,
+    Exact,
+    /// The cluster scan, whatever it costs.
+    Ivf,
+}
+
+impl Algorithm {
+    pub const ALL: [Self; 3] = [Self::Auto, Self::Exact, Self::Ivf];
+
+    /// The algorithm's name in SQL.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Exact => "exact",
+            Self::Ivf => "ivf",
+        }
+    }
+}
+
+/// How a graph was built. Each valid row is counted once, under the way its list was found.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Report {
+    pub by_tree: usize,
+    pub by_scan: usize,
+    pub by_clusters: usize,
+    /// Copies that [`components`] joined without a search.
+    pub by_hash: usize,
+    /// The sum, over the rows, of the estimated share of true neighbours that their lists lack.
+    pub missed: f64,
+}
+
+impl Report {
+    /// Each count of rows, with its name in `EXPLAIN ANALYZE`.
+    pub fn ways(&self) -> [(&'static str, usize); 4] {
+        [
+            ("rows_by_tree", self.by_tree),
+            ("rows_by_scan", self.by_scan),
+            ("rows_by_clusters", self.by_clusters),
+            ("rows_by_hash", self.by_hash),
+        ]
+    }
+
+    pub fn valid_rows(&self) -> usize {
+        self.ways().iter().map(|way| way.1).sum()
+    }
+
+    pub fn estimated_recall(&self) -> f64 {
+        1.0 - self.missed / self.valid_rows().max(1) as f64
+    }
+}
+
+/// Takes each run of lists. An error stops the work.
+type Sink<'a> = &'a mut dyn FnMut(Lists) -> Result<()>;
+
+impl Graph {
+    /// The exact graph, with no row its own neighbour.
+    pub fn exact(search: Search) -> Self {
+        Self {
+            search,
+            include_self: false,
+            recall: 1.0,
+            algorithm: Algorithm::Auto,
+        }
+    }
+
+    /// Gives `sink` one list for each valid row, and adds to `report`. A row's neighbours come from its
+    /// own part. The parts are in order and cover the rows.
+    pub fn build(
+        &self,
+        job: &Job,
+        rows: &Rows<'_>,
+        parts: &[Range<usize>],
+        report: &mut Report,
+        sink: Sink<'_>,
+    ) -> Result<()> {
+        self.search.check(rows.len())?;
+        let metric = self.search.metric.simplest();
+        let others = self.search.k - usize::from(self.include_self);
+        let search = Search {
+            metric,
+            k: others.clamp(1, rows.len().max(1)),
+            ..self.search
+        };
+        let Some(dim) = rows.valid_length(metric)? else {
+            return Ok(());
+        };
+        let mut send = |mut lists: Lists| {
+            if self.include_self {
+                lists.add_selves(metric, rows, others)?;
+            }
+            sink(lists)
+        };
+        let is_free = self.algorithm != Algorithm::Ivf && search.precision == Precision::Auto;
+        if is_free && let Some(forest) = Forest::plant(job, metric, rows, dim, parts)? {
+            report.by_tree += forest.len();
+            return forest.search(job, &search, &mut send);
+        }
+
+        let mirror = self.mirror(job, rows, dim, parts)?;
+        let (rows, mut groups) = (&rows.mirrored(mirror.as_ref()), Vec::new());
+        for part in parts {
+            if self.may_cluster(job, part.len(), dim) {
+                let valid = rows.slice(part.clone()).validate(metric, Some(dim))?;
+                let kept = part.clone().zip(valid).filter(|(_, valid)| *valid);
+                let subset = Subset::new(rows, kept.map(|(row, _)| row as u32).collect());
+                if let Some(clusters) = Clusters::fit(job, self, &search, &subset)? {
+                    report.by_clusters += subset.len();
+                    report.missed += subset.len() as f64 * (1.0 - clusters.recall);
+                    clusters.search(job, &search, &mut send)?;
+                    continue;
+                }
+            }
+            groups.push(Group {
+                queries: part.clone(),
+                rows: part.clone(),
+            });
+        }
+        let all = View::all(rows);
+        scan(job, &search, &all, &all, &groups, &mut |lists| {
+            report.by_scan += lists.len();
+            send(lists)
+        })
+    }
+
+    /// The rows on the GPU, if clusters would otherwise send each of them many times.
+    fn mirror(
+        &self,
+        job: &Job,
+        rows: &Rows<'_>,
+        dim: usize,
+        parts: &[Range<usize>],
+    ) -> Result<Option<Mirror>> {
+        let sizes = parts
+            .iter()
+            .map(Range::len)
+            .filter(|&len| self.may_cluster(job, len, dim));
+        let Some(longest) = sizes.max() else {
+            return Ok(None);
+        };
+        // About a nanosecond a pair.
+        let saving =
+            Duration::from_nanos((longest as u64).pow(2)).saturating_sub(Duration::from_millis(50));
+        job.run(
+            saving,
+            |stream| Mirror::upload(stream, rows, dim),
+            || Ok(None),
+        )
+    }
+
+    fn may_cluster(&self, job: &Job, rows: usize, dim: usize) -> bool {
+        match self.algorithm {
+            Algorithm::Auto => self.recall < 1.0 && clusters::may_pay(job, &self.search, rows, dim),
+            Algorithm::Exact => false,
+            Algorithm::Ivf => true,
+        }
+    }
+}

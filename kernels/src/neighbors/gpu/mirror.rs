@@ -1,0 +1,74 @@
+//! A table on the device, from which searches gather their rows in place of uploading them.
+
+use std::fmt;
+
+use super::{THREADS, source};
+use crate::Result;
+use crate::device::{Buffer, Launch, Program, Source, Stream};
+use crate::neighbors::Rows;
+
+static SOURCE: Source = source("neighbors_mirror", include_str!("mirror.cu"));
+
+/// Rows are copied in the widest words that divide them.
+pub(super) fn program(row_bytes: usize) -> (Program, usize) {
+    let words = [("uint4", 16), ("u32", 4)];
+    let (word, size) = (words
+        .into_iter()
+        .find(|word| row_bytes.is_multiple_of(word.1)))
+    .unwrap_or(("u8", 1));
+    (Program::new(&SOURCE).define("WORD", word), size)
+}
+
+pub(crate) struct Mirror {
+    values: Buffer<u8>,
+    dim: usize,
+}
+
+impl fmt::Debug for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Mirror of {} bytes", self.values.len())
+    }
+}
+
+impl Mirror {
+    /// Uploads the table that `rows` are taken from, if they are most of it and it leaves a search room.
+    pub fn upload(stream: &Stream, rows: &Rows<'_>, dim: usize) -> Result<Option<Self>> {
+        let table = rows.table();
+        let bytes = table.len() * dim * table.element().size();
+        if 2 * rows.len() < table.len() || bytes > stream.available_memory() / 4 {
+            return Ok(None);
+        }
+        let values = stream.alloc(bytes)?;
+        stream.upload_with(&values, 0..bytes, 1, |start, slab| {
+            table.copy_bytes(dim, start, slab)
+        })?;
+        stream.synchronize()?;
+        Ok(Some(Self { values, dim }))
+    }
+
+    pub(super) fn dim(&self) -> usize {
+        self.dim
+    }
+
+    /// Fills `to` with `rows`, which are taken from this mirror's table.
+    pub(super) fn gather(&self, stream: &Stream, rows: &Rows<'_>, to: &Buffer<u8>) -> Result<()> {
+        let row_bytes = self.dim * rows.element().size();
+        assert_eq!(to.len(), rows.len() * row_bytes);
+        let picks = stream.upload(&Vec::from_iter(
+            (0..rows.len()).map(|row| rows.origin(row) as u32),
+        ))?;
+        let (program, word) = program(row_bytes);
+        let (row_words, words) = ((row_bytes / word) as u64, (to.len() / word) as u64);
+        let launch = Launch::covering((words as usize).min(1 << 22), THREADS);
+        // SAFETY: the picks are rows of the table, and `to` has room for them.
+        unsafe {
+            stream.launch(
+                stream.kernel(&program, "gather")?,
+                launch,
+                &[&self.values, &picks, &row_words, &words, to],
+            )
+        }?;
+        // The mirror is freed in the order of its own stream.
+        self.values.stream().wait_for(stream)
+    }
+}

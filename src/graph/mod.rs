@@ -1,0 +1,17 @@
+//! Neighbour graphs in SQL: `knn_graph` and `near_duplicates`.
+
+mod exec;
+pub(crate) mod functions;
+mod nodes;
+mod operation;
+mod output;
+
+use datafusion::execution::SessionStateBuilder;
+
+use crate::planner;
+use functions::Function;
+
+pub(crate) fn register(builder: &mut SessionStateBuilder) {
+    planner::add_table_function(builder, Function::KnnGraph);
+    planner::add_table_function(builder, Function::NearDuplicates);
+}
