@@ -1,6 +1,5 @@
 //! Ordered queues of GPU work, and waiting for them.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,10 +15,6 @@ use crate::Result;
 /// A wait polls for this long, as waking costs more than most copies take. Then it naps.
 const SPIN: Duration = Duration::from_micros(300);
 const NAP: Duration = Duration::from_micros(50);
-
-thread_local! {
-    static SPINS: Cell<bool> = const { Cell::new(true) };
-}
 
 /// A queue of one job's allocations, copies and launches, which run in order. Clones share it.
 #[derive(Clone)]
@@ -73,11 +68,6 @@ impl Stream {
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles are live, and the driver keeps the event while it is awaited.
         Ok(unsafe { result::stream::wait_event(raw, event.0.0, flags) }?)
-    }
-
-    /// Makes this thread's waits leave the processor to others, which suits work in the background.
-    pub fn wait_by_napping() {
-        SPINS.set(false);
     }
 
     /// Blocks until all queued work is done, or the job is cancelled.
@@ -146,7 +136,7 @@ fn is_done(status: sys::CUresult) -> Result<bool> {
 fn poll(mut done: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !done()? {
-        match SPINS.get() && start.elapsed() < SPIN {
+        match start.elapsed() < SPIN {
             true => thread::yield_now(),
             false => thread::sleep(NAP),
         }

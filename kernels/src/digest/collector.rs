@@ -4,7 +4,7 @@
 //! GPU from a thread of its own, while the next round crosses the bus. Where a round ends depends
 //! only on this partition's rows, so results do not depend on timing.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -19,16 +19,14 @@ use crate::{Error, Result};
 const CPU_ROUND: usize = 1 << 17;
 const CPU_GROUPED_ROUND: usize = 1 << 20;
 const GPU_ROUND: usize = 1 << 22;
-/// With every core staging rows, the thread that cuts a round may wait milliseconds for its turn.
-/// So this many rounds may queue behind it, memory allowing.
-const MOST_QUEUED: usize = 4;
 const SMALLEST_PIECE: usize = 1 << 14;
 /// A group is cut once it has this many rows for each knot, when its digest is a third their size.
 /// When device memory is short, it is cut as soon as the digest is no larger.
 const ROWS_PER_KNOT: usize = 12;
 const FEWEST_ROWS_PER_KNOT: usize = 4;
-/// A partition's first rows are cut finer, which costs little and suits inputs of a few million rows.
-const EARLY_ROWS: usize = 1 << 18;
+/// While a partition has seen this many rows they are cut finer, which suits inputs of about a
+/// million rows and costs little. Fewer rows have narrow gaps anyway.
+const FINE_ROWS: RangeInclusive<usize> = 1 << 15..=1 << 18;
 const QUICK_BYTES: usize = 1 << 20;
 /// From this many rows in all, the GPU is sooner than the CPU, by about this much a thousand rows.
 const GPU_ROWS: usize = 1_000_000;
@@ -56,9 +54,6 @@ pub struct Collector {
     /// Absent while `worker` has it.
     store: Option<Store>,
     worker: Option<JoinHandle<Result<Store>>>,
-    /// Each round that is queued for the GPU holds a clone.
-    tickets: Arc<()>,
-    most_queued: usize,
     /// The size of the store when it was last seen.
     stored_bytes: usize,
     round: usize,
@@ -86,8 +81,6 @@ impl Collector {
             peers: peers.max(1),
             stream: None,
             worker: None,
-            tickets: Arc::new(()),
-            most_queued: 1,
             stored_bytes: 0,
             round: if is_grouped {
                 CPU_GROUPED_ROUND
@@ -141,7 +134,6 @@ impl Collector {
         self.round = (share / 10 * 9 / row_bytes)
             .clamp(SMALLEST_PIECE, GPU_ROUND)
             .max(self.in_round + 1);
-        self.most_queued = (share / row_bytes / self.round).clamp(1, MOST_QUEUED);
         self.stream = Some(stream);
         Ok(())
     }
@@ -179,7 +171,11 @@ impl Collector {
 
     /// Whether pushing so many rows would have to wait for the GPU.
     pub fn would_wait(&self, rows: usize) -> bool {
-        self.in_round + rows >= self.round && self.rounds_queued() >= self.most_queued
+        let is_busy = self
+            .worker
+            .as_ref()
+            .is_some_and(|worker| !worker.is_finished());
+        is_busy && self.in_round + rows >= self.round
     }
 
     /// Blocks until the last round is cut.
@@ -228,7 +224,7 @@ impl Collector {
     pub(super) fn drain(&mut self) -> Result<Store> {
         let pieces = self.intake.take(self.groups)?;
         let mut store = self.take_store()?;
-        store.add(pieces, self.is_early());
+        store.add(pieces, FINE_ROWS.contains(&self.rows_seen));
         self.in_round = 0;
         match self.stream {
             Some(_) if store.stream.is_none() => store.stream = Some(self.job.stream()?),
@@ -299,27 +295,16 @@ impl Collector {
         let (groups, heavy, patience) = (self.groups, self.heavy(), self.patience);
         let compact =
             move |mut store: Store| store.compact(groups, heavy, patience).map(|()| store);
-        if self.stream.is_some()
-            && (1..self.most_queued).contains(&self.rounds_queued())
-            && let Some(previous) = self.worker.take()
-        {
-            let (pieces, is_early) = (self.intake.take(groups)?, self.is_early());
-            let rows = std::mem::take(&mut self.in_round);
-            self.stored_bytes += if self.is_grouped {
-                rows * self.row_bytes()
-            } else {
-                0
-            };
-            return self.queue(move || {
-                let mut store = join(previous)?;
-                store.add(pieces, is_early);
-                compact(store)
-            });
-        }
+        // Waiting here frees a core for the last round. Letting rounds queue up was 15% slower.
         let store = self.drain()?;
         if store.stream.is_some() {
             self.stored_bytes = self.bytes_of(&store);
-            return self.queue(move || compact(store));
+            let worker = thread::Builder::new()
+                .name("digest".into())
+                .spawn(move || compact(store));
+            self.worker =
+                Some(worker.map_err(|error| Error::Driver(format!("no thread: {error}")))?);
+            return Ok(());
         }
         self.put_store(compact(store)?);
         let is_large = self.rows_seen * self.peers >= GPU_ROWS;
@@ -329,25 +314,6 @@ impl Collector {
         Ok(())
     }
 
-    fn queue(&mut self, round: impl FnOnce() -> Result<Store> + Send + 'static) -> Result<()> {
-        let ticket = Arc::clone(&self.tickets);
-        let worker = thread::Builder::new().name("digest".into()).spawn(move || {
-            let _held = ticket;
-            Stream::wait_by_napping();
-            round()
-        });
-        self.worker = Some(worker.map_err(|error| Error::Driver(format!("no thread: {error}")))?);
-        Ok(())
-    }
-
-    fn rounds_queued(&self) -> usize {
-        Arc::strong_count(&self.tickets) - 1
-    }
-
-    fn is_early(&self) -> bool {
-        self.rows_seen <= EARLY_ROWS
-    }
-
     fn leave_gpu(&mut self) {
         self.stream = None;
         self.may_use_gpu = false;
@@ -355,7 +321,7 @@ impl Collector {
 
     pub(super) fn take_store(&mut self) -> Result<Store> {
         let store = match self.worker.take() {
-            Some(worker) => join(worker)?,
+            Some(worker) => worker.join().map_err(|_| failed())??,
             None => self.store.take().ok_or_else(failed)?,
         };
         if store.overflowed {
@@ -378,10 +344,6 @@ impl Collector {
     fn row_bytes(&self) -> usize {
         8 * self.spec.layout().words() + 4
     }
-}
-
-fn join(worker: JoinHandle<Result<Store>>) -> Result<Store> {
-    worker.join().map_err(|_| failed())?
 }
 
 fn failed() -> Error {

@@ -120,12 +120,13 @@ impl Partition {
             }
         }
         drop(input);
-        let timer = self.compute.timer();
-        self.collectors
-            .iter_mut()
-            .try_for_each(Collector::seal)
-            .map_err(kernel_error)?;
-        timer.done();
+        if !run.is_small() {
+            let _timer = self.compute.timer();
+            self.collectors
+                .iter_mut()
+                .try_for_each(Collector::seal)
+                .map_err(kernel_error)?;
+        }
         match run
             .meet(self.index, std::mem::take(&mut self.collectors))
             .await?

@@ -17,6 +17,8 @@ use super::keys::Numbering;
 use super::shared_digest::{SharedDigest, shareable};
 use crate::execution::{kernel_error, publish_stats, run_blocking};
 
+const SMALL_ROWS: usize = 50_000;
+
 pub(super) struct Run {
     pub partial: Arc<AggregateExec>,
     pub digests: Arc<[SharedDigest]>,
@@ -87,6 +89,11 @@ impl Run {
 
     pub fn is_grouped(&self) -> bool {
         !self.partial.group_expr().expr().is_empty()
+    }
+
+    /// Whether one thread finishes all the rows sooner than each partition can cut its own.
+    pub fn is_small(&self) -> bool {
+        (1..=SMALL_ROWS).contains(&self.expected_rows)
     }
 
     pub fn groups(&self) -> usize {
