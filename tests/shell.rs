@@ -13,6 +13,7 @@ pub fn add(suite: &mut Suite) {
         "shell::one_header_for_many_batches",
         one_header_for_many_batches,
     );
+    suite.test("shell::saved_on_windows", saved_on_windows);
     suite.test("shell::maxrows", maxrows);
     suite.test("shell::quiet", quiet);
     suite.test("shell::scripts_and_files", scripts_and_files);
@@ -87,6 +88,17 @@ async fn one_header_for_many_batches() -> Result {
     assert_eq!(printed("csv", THREE_BATCHES)?, "value\n1\n2\n3\n");
     let array = "[{\"value\":1},{\"value\":2},{\"value\":3}]\n";
     assert_eq!(printed("json", THREE_BATCHES)?, array);
+    Ok(())
+}
+
+async fn saved_on_windows() -> Result {
+    let folder = tempfile::tempdir()?;
+    let script = folder.path().join("script.sql");
+    std::fs::write(&script, "\u{feff}-- One row.\r\nSELECT 1 AS one;\r\n")?;
+    assert_eq!(
+        stdout_of(shell(&["--format", "csv", "-f"]).arg(script))?,
+        "one\n1\n"
+    );
     Ok(())
 }
 

@@ -295,7 +295,7 @@ impl Collector {
         let (groups, heavy, patience) = (self.groups, self.heavy(), self.patience);
         let compact =
             move |mut store: Store| store.compact(groups, heavy, patience).map(|()| store);
-        // Waiting here frees a core for the last round. Letting rounds queue up was 15% slower.
+        // Waiting here frees a core for the previous round. Letting rounds queue up was 15% slower.
         let store = self.drain()?;
         if store.stream.is_some() {
             self.stored_bytes = self.bytes_of(&store);

@@ -53,7 +53,8 @@ pub fn dialect(context: &SessionContext) -> Result<Box<dyn Dialect>> {
 
 pub fn parse(context: &SessionContext, sql: &str) -> Result<VecDeque<Statement>> {
     let depth = context.copied_config().options().sql_parser.recursion_limit;
-    DFParserBuilder::new(sql)
+    // Windows editors start a file with a byte-order mark.
+    DFParserBuilder::new(sql.trim_start_matches('\u{feff}'))
         .with_dialect(dialect(context)?.as_ref())
         .with_recursion_limit(depth.get())
         .build()?
