@@ -9,6 +9,7 @@ pub mod digest;
 pub mod distance;
 mod error;
 pub mod graph;
+pub mod index;
 pub mod neighbors;
 pub mod primitives;
 pub mod vectors;

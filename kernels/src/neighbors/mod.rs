@@ -103,7 +103,10 @@ fn overlap(range: &Range<usize>, within: &Range<usize>) -> Range<usize> {
 }
 
 /// Cuts `range` into pieces of `len`; the last may be shorter.
-fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(crate) fn pieces(
+    range: Range<usize>,
+    len: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
     let end = range.end;
     range
         .step_by(len)

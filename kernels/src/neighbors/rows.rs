@@ -99,6 +99,11 @@ impl<'a> Rows<'a> {
         self.order.map_or(index, |order| order[index] as usize)
     }
 
+    /// The order that picks these of the rows, for [`Self::ordered`].
+    pub(crate) fn origins(&self, indices: impl Iterator<Item = usize>) -> Vec<u32> {
+        indices.map(|index| self.origin(index) as u32).collect()
+    }
+
     /// The length of the first valid vector, which the metric must take.
     pub(crate) fn valid_length(&self, metric: Metric) -> Result<Option<usize>> {
         let mut rows = (0..self.len()).map(|index| self.row(index));

@@ -1,0 +1,50 @@
+//! Searches of rows that are prepared once and asked many times.
+//!
+//! A [`Segment`] is an immutable set of rows with the structure derived from them. [`search`] answers
+//! queries from any number of segments, each under its own filter.
+
+mod filter;
+mod found;
+mod merge;
+mod segment;
+
+pub use found::{Found, Report};
+pub use merge::{Part, Ties, search};
+pub use segment::{Arrays, Info, Segment, Source, building_pays};
+
+use crate::neighbors::Search;
+
+/// What to find, and how well.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Request {
+    pub search: Search,
+    /// The share of true neighbours wanted, above 0 and at most 1.
+    pub recall: f64,
+    pub algorithm: Algorithm,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// The fastest that meets the recall.
+    #[default]
+    Auto,
+    Exact,
+    /// The cluster scan, whatever it costs.
+    Ivf,
+    /// The graph walk, whatever it costs.
+    Cagra,
+}
+
+impl Algorithm {
+    pub const ALL: [Self; 4] = [Self::Auto, Self::Exact, Self::Ivf, Self::Cagra];
+
+    /// The algorithm's name in SQL.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Exact => "exact",
+            Self::Ivf => "ivf",
+            Self::Cagra => "cagra",
+        }
+    }
+}
