@@ -58,8 +58,11 @@ def check_duplicates(data: Data, radius: float, answer: pa.Table, _: Bench) -> s
 
 
 def jobs(options: Options) -> Iterator[Job]:
-    def graph(name: str, data: Data, target: str, recall: float = 1) -> Job:
-        sql = f"SELECT * FROM knn_graph(knn_{data.name}, v, id, k => {K}, recall => {recall})"
+    def graph(
+        name: str, data: Data, target: str, recall: float = 1, algorithm: str = "auto"
+    ) -> Job:
+        options = f"k => {K}, recall => {recall}, algorithm => '{algorithm}'"
+        sql = f"SELECT * FROM knn_graph(knn_{data.name}, v, id, {options})"
         check = partial(check_graph, data, recall)
         return Job(f"{name}-{data.name}", data.tables()[:1], sql, check, target)
 
@@ -72,9 +75,11 @@ def jobs(options: Options) -> Iterator[Job]:
         Data(name, options.rows or ROWS, options.seed) for name in ("d128", "d768", "geo")
     )
     yield graph("N4", d128, "gpu 350", 0.95)
+    yield graph("N4a", d128, "gpu 1200", 0.95, "nn_descent")
     yield graph("N5", d128, "gpu 900")
     yield duplicates(d128, 4.0)
     yield graph("N4", d768, "gpu 900", 0.95)
+    yield graph("N4a", d768, "gpu 2000", 0.95, "nn_descent")
     yield graph("N5", d768, "gpu 3000")
     yield graph("N6", geo, "gpu 150")
     yield duplicates(geo, 0.0005)

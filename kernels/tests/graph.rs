@@ -29,17 +29,22 @@ pub fn add(suite: &mut Suite) {
     suite.on_both("graph::a_small_memory_limit", a_small_memory_limit);
 }
 
-type Adjacency = Vec<Option<Vec<Match>>>;
+pub type Adjacency = Vec<Option<Vec<Match>>>;
 
-fn dense(values: &[f64], dim: usize) -> Rows<'_> {
+pub fn dense(values: &[f64], dim: usize) -> Rows<'_> {
     Rows::new([Vectors::dense(values, dim)])
 }
 
-fn whole(rows: &Rows<'_>) -> Vec<Range<usize>> {
+pub fn whole(rows: &Rows<'_>) -> Vec<Range<usize>> {
     std::iter::once(0..rows.len()).collect()
 }
 
-fn build(job: &Job, graph: &Graph, rows: &Rows<'_>, parts: &[Range<usize>]) -> (Adjacency, Report) {
+pub fn build(
+    job: &Job,
+    graph: &Graph,
+    rows: &Rows<'_>,
+    parts: &[Range<usize>],
+) -> (Adjacency, Report) {
     let (mut all, mut report) = (vec![None; rows.len()], Report::default());
     let built = graph.build(job, rows, parts, &mut report, &mut |lists| {
         for list in lists.iter() {
@@ -56,7 +61,7 @@ fn build(job: &Job, graph: &Graph, rows: &Rows<'_>, parts: &[Range<usize>]) -> (
     (all, report)
 }
 
-fn brute_force(
+pub fn brute_force(
     graph: &Graph,
     rows: &Rows<'_>,
     part: Range<usize>,
@@ -126,7 +131,7 @@ fn floor(metric: Metric) -> f64 {
     }
 }
 
-fn check_shape(graph: &Graph, source: usize, list: &[Match]) {
+pub fn check_shape(graph: &Graph, source: usize, list: &[Match]) {
     let others = &list[usize::from(graph.include_self).min(list.len())..];
     assert!(others.is_sorted_by(|a, b| (a.distance, a.row) < (b.distance, b.row)));
     assert!(others.iter().all(|found| found.row != source));
@@ -250,7 +255,7 @@ fn copies_are_not_quadratic(job: &Job) {
 }
 
 /// The share of a sample's neighbours that are no farther than the true k-th.
-fn recall(graph: &Graph, rows: &Rows<'_>, found: &Adjacency) -> f64 {
+pub fn recall(graph: &Graph, rows: &Rows<'_>, found: &Adjacency) -> f64 {
     let sample: Vec<_> = (0..rows.len()).step_by(rows.len().div_ceil(500)).collect();
     let hits = |&source: &usize| {
         let expected = brute_force(graph, rows, 0..rows.len(), source).unwrap();

@@ -1,6 +1,7 @@
 //! The tests of the kernels crate. Those that need a GPU, or NVRTC, are skipped without one.
 
 mod boosting;
+mod descent;
 mod device;
 mod digest;
 mod distance;
@@ -19,6 +20,7 @@ fn main() {
     boosting::add(&mut suite);
     distance::add(&mut suite);
     graph::add(&mut suite);
+    descent::add(&mut suite);
     neighbors::add(&mut suite);
     product::add(&mut suite);
     suite.run();

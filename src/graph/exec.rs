@@ -165,8 +165,16 @@ fn run(output: &Output, table: Table, metrics: &ExecutionPlanMetricsSet) -> Resu
         summary().counter(name, 0).add(rows);
     }
     // In parts of a million, as a ratio is of two integers.
-    let recall = summary().ratio_metrics("estimated_recall", 0);
-    recall.add_part((1e6 * report.estimated_recall()).round() as usize);
-    recall.add_total(1_000_000);
+    let share = |name: &'static str, share: f64| {
+        let ratio = summary().ratio_metrics(name, 0);
+        ratio.add_part((1e6 * share).round() as usize);
+        ratio.add_total(1_000_000);
+    };
+    share("estimated_recall", report.estimated_recall());
+    if report.by_descent > 0 {
+        share("seed_recall", report.seeded / report.by_descent as f64);
+        summary().counter("descent_rounds", 0).add(report.rounds);
+        (summary().counter("rows_in_fp16", 0)).add(report.in_half_precision);
+    }
     Ok(())
 }

@@ -60,8 +60,8 @@ impl Function {
             Self::KnnGraph => builder
                 .with_argument("k", "the most neighbours of a row. The default is 10, or no limit if `radius` is given.")
                 .with_argument("include_self", "if true, each row is its own neighbour at rank 1, which counts in `k`.")
-                .with_argument("recall", "the share of true neighbours wanted, above 0 and at most 1. The default is 1, or 0.95 for `ivf`.")
-                .with_argument("algorithm", "`auto`, `exact` or `ivf`.")
+                .with_argument("recall", "the share of true neighbours wanted, above 0 and at most 1. The default is 1, or 0.95 for `ivf` and `nn_descent`.")
+                .with_argument("algorithm", "`auto`, `exact`, `ivf` or `nn_descent`.")
                 .with_argument("rank_column, distance_column", "other names for these two columns."),
         }
         .build()

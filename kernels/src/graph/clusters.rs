@@ -38,6 +38,8 @@ pub(super) struct Clusters<'a> {
     homes: Vec<Vec<u32>>,
     members: Vec<Vec<u32>>,
     pub recall: f64,
+    /// The share of all pairs that is compared.
+    pub work: f64,
 }
 
 impl<'a> Clusters<'a> {
@@ -79,6 +81,7 @@ impl<'a> Clusters<'a> {
             homes,
             members,
             recall,
+            work,
         }))
     }
 

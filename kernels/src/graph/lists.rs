@@ -1,5 +1,10 @@
 //! The neighbours of a run of rows, left as their search wrote them.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::Result;
@@ -24,8 +29,47 @@ pub(super) enum Matches {
     Padded {
         width: usize,
         counts: Vec<u32>,
-        matches: Vec<Match>,
+        matches: Room,
     },
+}
+
+/// Memory for the waves of one graph. Reusing it spares the faults of fresh pages, which take longer
+/// than a GPU does to fill them.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Rooms(Arc<Mutex<Vec<Vec<Match>>>>);
+
+/// Goes back to its [`Rooms`] when it is dropped.
+#[derive(Debug)]
+pub(super) struct Room(Vec<Match>, Rooms);
+
+impl Rooms {
+    /// The matches are whatever an earlier wave left.
+    pub fn take(&self, len: usize) -> Room {
+        let spare = self.0.lock().pop();
+        let mut matches = spare.unwrap_or_else(|| bytemuck::zeroed_vec(len));
+        matches.resize(len, Match::zeroed());
+        Room(matches, self.clone())
+    }
+}
+
+impl Deref for Room {
+    type Target = [Match];
+
+    fn deref(&self) -> &[Match] {
+        &self.0
+    }
+}
+
+impl DerefMut for Room {
+    fn deref_mut(&mut self) -> &mut [Match] {
+        &mut self.0
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.1.0.lock().push(std::mem::take(&mut self.0));
+    }
 }
 
 /// One row's neighbours.

@@ -6,6 +6,7 @@
 
 mod clusters;
 mod components;
+mod descent;
 mod kmeans;
 mod lists;
 mod scan;
@@ -17,12 +18,13 @@ use std::time::Duration;
 
 pub use components::components;
 pub use lists::{List, Lists};
-pub(crate) use tree::programs;
 
 use crate::Result;
-use crate::device::Job;
+use crate::device::{Job, Program};
+use crate::distance::Metric;
 use crate::neighbors::{Group, Mirror, Precision, Rows, Search};
 use clusters::Clusters;
+use descent::Descent;
 use scan::{Subset, View, scan};
 use tree::Forest;
 
@@ -45,10 +47,12 @@ pub enum Algorithm {
     Exact,
     /// The cluster scan, whatever it costs.
     Ivf,
+    /// NN-Descent, whatever it costs.
+    NnDescent,
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 3] = [Self::Auto, Self::Exact, Self::Ivf];
+    pub const ALL: [Self; 4] = [Self::Auto, Self::Exact, Self::Ivf, Self::NnDescent];
 
     /// The algorithm's name in SQL.
     pub fn name(self) -> &'static str {
@@ -56,6 +60,7 @@ impl Algorithm {
             Self::Auto => "auto",
             Self::Exact => "exact",
             Self::Ivf => "ivf",
+            Self::NnDescent => "nn_descent",
         }
     }
 }
@@ -66,19 +71,26 @@ pub struct Report {
     pub by_tree: usize,
     pub by_scan: usize,
     pub by_clusters: usize,
+    pub by_descent: usize,
     /// Copies that [`components`] joined without a search.
     pub by_hash: usize,
     /// The sum, over the rows, of the estimated share of true neighbours that their lists lack.
     pub missed: f64,
+    /// The sum, over the rows listed by descent, of the estimated share that their seeds held.
+    pub seeded: f64,
+    /// The rounds of descent, and the rows for which it compared halves.
+    pub rounds: usize,
+    pub in_half_precision: usize,
 }
 
 impl Report {
     /// Each count of rows, with its name in `EXPLAIN ANALYZE`.
-    pub fn ways(&self) -> [(&'static str, usize); 4] {
+    pub fn ways(&self) -> [(&'static str, usize); 5] {
         [
             ("rows_by_tree", self.by_tree),
             ("rows_by_scan", self.by_scan),
             ("rows_by_clusters", self.by_clusters),
+            ("rows_by_descent", self.by_descent),
             ("rows_by_hash", self.by_hash),
         ]
     }
@@ -133,7 +145,8 @@ impl Graph {
             }
             sink(lists)
         };
-        let is_free = self.algorithm != Algorithm::Ivf && search.precision == Precision::Auto;
+        let is_free = matches!(self.algorithm, Algorithm::Auto | Algorithm::Exact)
+            && search.precision == Precision::Auto;
         if is_free && let Some(forest) = Forest::plant(job, metric, rows, dim, parts)? {
             report.by_tree += forest.len();
             return forest.search(job, &search, &mut send);
@@ -146,10 +159,7 @@ impl Graph {
                 let valid = rows.slice(part.clone()).validate(metric, Some(dim))?;
                 let kept = part.clone().zip(valid).filter(|(_, valid)| *valid);
                 let subset = Subset::new(rows, kept.map(|(row, _)| row as u32).collect());
-                if let Some(clusters) = Clusters::fit(job, self, &search, &subset)? {
-                    report.by_clusters += subset.len();
-                    report.missed += subset.len() as f64 * (1.0 - clusters.recall);
-                    clusters.search(job, &search, &mut send)?;
+                if self.approximate(job, &search, dim, &subset, report, &mut send)? {
                     continue;
                 }
             }
@@ -163,6 +173,49 @@ impl Graph {
             report.by_scan += lists.len();
             send(lists)
         })
+    }
+
+    /// Lists valid rows by descent or by clusters, unless the exact scan is to be preferred.
+    fn approximate(
+        &self,
+        job: &Job,
+        search: &Search,
+        dim: usize,
+        rows: &Subset<'_>,
+        report: &mut Report,
+        sink: Sink<'_>,
+    ) -> Result<bool> {
+        let mut descent = Descent {
+            job,
+            search,
+            dim,
+            recall: self.recall,
+            allowance: f64::INFINITY,
+        };
+        // No sample can show that a list is exact.
+        let may_descend = self.recall < 1.0 && descent.suits(rows.len());
+        if self.algorithm == Algorithm::NnDescent {
+            return Ok(may_descend && descent.search(rows, report, sink)?);
+        }
+        let clusters = Clusters::fit(job, self, search, rows)?;
+        // Descent's cost is known only afterwards, so it may spend a share of what the other way would.
+        // Under `dot` few rows are anyone's neighbour, and the rest join too few teams.
+        descent.allowance =
+            rows.len() as f64 * clusters.as_ref().map_or(0.4, |clusters| clusters.work);
+        if may_descend
+            && self.algorithm == Algorithm::Auto
+            && search.metric != Metric::Dot
+            && 1.5 * descent.usual_cost() < descent.allowance
+            && descent.search(rows, report, sink)?
+        {
+            return Ok(true);
+        }
+        let Some(clusters) = clusters else {
+            return Ok(false);
+        };
+        report.by_clusters += rows.len();
+        report.missed += rows.len() as f64 * (1.0 - clusters.recall);
+        clusters.search(job, search, sink).map(|()| true)
     }
 
     /// The rows on the GPU, if clusters would otherwise send each of them many times.
@@ -194,7 +247,11 @@ impl Graph {
         match self.algorithm {
             Algorithm::Auto => self.recall < 1.0 && clusters::may_pay(job, &self.search, rows, dim),
             Algorithm::Exact => false,
-            Algorithm::Ivf => true,
+            Algorithm::Ivf | Algorithm::NnDescent => true,
         }
     }
+}
+
+pub(crate) fn programs() -> Vec<Program> {
+    [tree::programs(), descent::programs()].concat()
 }

@@ -10,7 +10,7 @@ use crate::neighbors::{Group, Match, Rows, Search, Searcher};
 
 /// Some of a graph's rows, read where they lie.
 pub(super) struct Subset<'a> {
-    all: &'a Rows<'a>,
+    pub all: &'a Rows<'a>,
     /// Each row's number in the graph.
     pub numbers: Vec<u32>,
     order: Vec<u32>,

@@ -63,7 +63,7 @@ const SAMPLE: usize = 33;
 
 /// Where a run of rows is centred, and how it is scaled. Any choice is correct; medians keep the
 /// norms of most rows small whatever the others hold.
-pub(super) struct Frame {
+pub(crate) struct Frame {
     embedding: Option<Embedding>,
     pub centre: Vec<f64>,
     pub scale: f64,
@@ -96,6 +96,17 @@ impl Frame {
         frame.scale =
             median(&mut values).map_or(1.0, |size| (ROW_SIZE / size).clamp(1e-300, 1e300));
         frame
+    }
+
+    /// Moves the centre to the origin, keeping rows as small as they were.
+    pub fn uncentre(&mut self) {
+        self.scale = ROW_SIZE / (ROW_SIZE / self.scale + largest(self.centre.iter().copied()));
+        self.centre.fill(0.0);
+    }
+
+    /// Whether the metric grows with the distance of two images.
+    pub fn is_euclidean(&self) -> bool {
+        self.embedding.is_some()
     }
 
     /// Writes the image of a valid row.

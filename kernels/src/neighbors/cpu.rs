@@ -398,7 +398,7 @@ fn round(image: &[f64], centre: &[f64], scale: f64, rounded: &mut [f32]) -> Opti
 }
 
 /// Writes each query's products with the rows to the start of its share of `products`.
-fn multiply(queries: &[f32], rows: &[f32], dim: usize, products: &mut [f32]) {
+pub(crate) fn multiply(queries: &[f32], rows: &[f32], dim: usize, products: &mut [f32]) {
     let (m, n) = (rows.len() / dim, queries.len() / dim);
     let width = products.len() / n;
     assert!(width >= m);

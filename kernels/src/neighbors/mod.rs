@@ -13,8 +13,10 @@ mod rows;
 
 use std::ops::Range;
 
+pub(crate) use bound::Frame;
+pub(crate) use cpu::multiply;
 pub use exact::Searcher;
-pub(crate) use gpu::{Mirror, programs};
+pub(crate) use gpu::{Mirror, Placed, programs};
 pub use rows::Rows;
 pub(crate) use rows::Shuffle;
 

@@ -89,7 +89,7 @@ impl<'a> Rows<'a> {
         }
     }
 
-    pub(super) fn element(&self) -> Element {
+    pub(crate) fn element(&self) -> Element {
         self.parts.first().map_or(Element::F32, Vectors::element)
     }
 

@@ -11,22 +11,21 @@ use crate::device::Job;
 use crate::neighbors::Match;
 use crate::vectors::Values;
 
-/// The length of each point's list, and the lists, `width` apart.
+/// Writes each point's list to an equal share of `matches`, and returns their lengths.
 pub(super) fn search(
     job: &Job,
     forest: &Forest,
     wave: &Range<usize>,
-    width: usize,
     radius: f64,
-) -> Result<(Vec<u32>, Vec<Match>)> {
-    let mut matches = bytemuck::zeroed_vec(wave.len() * width);
+    matches: &mut [Match],
+) -> Result<Vec<u32>> {
+    let width = matches.len() / wave.len();
     let each = matches.par_chunks_mut(width).zip(wave.clone());
     let walk = |walk: &mut Walk, (list, query)| {
         job.check()?;
         walk.run(forest, query, radius, list)
     };
-    let counts = each.map_init(Walk::default, walk).collect::<Result<_>>()?;
-    Ok((counts, matches))
+    each.map_init(Walk::default, walk).collect()
 }
 
 #[derive(Default)]

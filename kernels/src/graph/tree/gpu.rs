@@ -51,18 +51,19 @@ impl<'a> Resident<'a> {
         })
     }
 
-    /// The length of each point's list, and the lists, `width` apart.
+    /// Writes each point's list to an equal share of `found`, and returns their lengths.
     pub fn search(
         &self,
         wave: &Range<usize>,
-        width: usize,
         radius: f64,
-    ) -> Result<(Vec<u32>, Vec<Match>)> {
+        found: &mut [Match],
+    ) -> Result<Vec<u32>> {
+        let width = found.len() / wave.len();
         let Forest {
             metric, dim, reach, ..
         } = *self.forest;
         let stream = self.nodes.stream();
-        let (counts, matches) = (stream.alloc(wave.len())?, stream.zeros(wave.len() * width)?);
+        let (counts, matches) = (stream.alloc(wave.len())?, stream.zeros(found.len())?);
         let shape = [wave.start, wave.len(), width].map(|size| size as u32);
         let p = metric.p().unwrap_or(0.0);
         // SAFETY: the wave lies within the points, and each of its points has `width` matches of room.
@@ -85,6 +86,7 @@ impl<'a> Resident<'a> {
                 ],
             )
         }?;
-        Ok((stream.download(&counts)?, stream.download(&matches)?))
+        stream.download_into(&matches, 0, found)?;
+        stream.download(&counts)
     }
 }

@@ -6,6 +6,7 @@
 
 mod cpu;
 mod gpu;
+mod select;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -14,13 +15,14 @@ use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::Sink;
-use super::lists::{Lists, Matches};
+use super::lists::{Lists, Matches, Rooms};
 use crate::Result;
 use crate::device::Job;
 use crate::distance::{Embedding, Metric};
 use crate::neighbors::{Rows, Search};
 use crate::vectors::Values;
 pub(crate) use gpu::programs;
+use select::select;
 
 const AXES: usize = 4;
 const LEAF_POINTS: usize = 16;
@@ -28,8 +30,8 @@ const LEAF_POINTS: usize = 16;
 const SPREAD_SAMPLE: usize = 32;
 /// Smaller subtrees are built by one thread.
 const PARALLEL_POINTS: usize = 4096;
-/// The room for the lists of one wave: 64 MiB.
-const WAVE_MATCHES: usize = 1 << 22;
+/// The room for the lists of one wave: 32 MiB.
+const WAVE_MATCHES: usize = 1 << 21;
 /// Under a radius, lists first get this much room.
 const FIRST_WIDTH: usize = 32;
 
@@ -198,18 +200,20 @@ impl Forest {
         } else {
             k
         };
-        let (mut next, mut width) = (0, least_width);
+        let (mut next, mut width, rooms) = (0, least_width, Rooms::default());
         while next < self.len() {
             let wave = next..self.len().min(next + (room / width).max(1));
-            let on_gpu = (device.as_ref()).map(|device| device.search(&wave, width, search.radius));
-            let (counts, matches) = match on_gpu {
+            let mut matches = rooms.take(wave.len() * width);
+            let on_gpu =
+                (device.as_ref()).map(|device| device.search(&wave, search.radius, &mut matches));
+            let counts = match on_gpu {
                 Some(Ok(found)) => found,
                 Some(Err(error)) => {
                     job.fall_back(error)?;
                     device = None;
                     continue;
                 }
-                None => cpu::search(job, self, &wave, width, search.radius)?,
+                None => cpu::search(job, self, &wave, search.radius, &mut matches)?,
             };
             let longest = counts.iter().max().map_or(0, |&count| count as usize);
             if longest == width && width < k {
@@ -280,7 +284,7 @@ fn grow(points: &mut [Point], nodes: &mut [Node], first: usize, root: u32) {
                 .max_by(|a, b| spread(a).total_cmp(&spread(b)))
                 .unwrap_or(0);
             let half = points.len() / 2;
-            points.select_nth_unstable_by(half, |a, b| {
+            select(points, half, |a, b| {
                 (a.image[axis].total_cmp(&b.image[axis])).then(a.row.cmp(&b.row))
             });
             let (low, high) = points.split_at_mut(half);

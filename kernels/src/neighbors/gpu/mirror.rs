@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{THREADS, source};
 use crate::Result;
-use crate::device::{Buffer, Launch, Program, Source, Stream};
+use crate::device::{Buffer, DevicePtr, Launch, Program, Source, Stream};
 use crate::neighbors::Rows;
 
 static SOURCE: Source = source("neighbors_mirror", include_str!("mirror.cu"));
@@ -70,5 +70,49 @@ impl Mirror {
         }?;
         // The mirror is freed in the order of its own stream.
         self.values.stream().wait_for(stream)
+    }
+}
+
+/// Rows that kernels read where they lie: in their mirror, or else in a copy of their own.
+pub(crate) struct Placed<'a> {
+    values: Either<'a>,
+    /// Where each row is among the values.
+    pub picks: Buffer<u32>,
+}
+
+enum Either<'a> {
+    Mirror(&'a Mirror),
+    Own(Buffer<u8>),
+}
+
+impl<'a> Placed<'a> {
+    pub fn new(stream: &Stream, rows: &Rows<'a>, dim: usize) -> Result<Self> {
+        if let Some(mirror) = rows.mirror.filter(|mirror| mirror.dim == dim) {
+            let picks = Vec::from_iter((0..rows.len()).map(|row| rows.origin(row) as u32));
+            return Ok(Self {
+                values: Either::Mirror(mirror),
+                picks: mirror.values.stream().upload(&picks)?,
+            });
+        }
+        let values = stream.alloc(rows.len() * dim * rows.element().size())?;
+        stream.upload_with(&values, 0..values.len(), 1, |start, slab| {
+            rows.copy_bytes(dim, start, slab)
+        })?;
+        Ok(Self {
+            values: Either::Own(values),
+            picks: stream.upload(&Vec::from_iter(0..rows.len() as u32))?,
+        })
+    }
+
+    /// The stream on which the rows must be read, as they are freed in its order.
+    pub fn stream(&self) -> &Stream {
+        self.picks.stream()
+    }
+
+    pub fn values(&self) -> DevicePtr {
+        match &self.values {
+            Either::Mirror(mirror) => mirror.values.at(0),
+            Either::Own(values) => values.at(0),
+        }
     }
 }

@@ -18,7 +18,7 @@ use crate::distance::gpu::{METRICS_HEADER, PAIR_HEADER, TILE_HEADER, TileFormat}
 use crate::primitives::product::{self, Product};
 use crate::vectors::Element;
 use block::Block;
-pub(crate) use mirror::Mirror;
+pub(crate) use mirror::{Mirror, Placed};
 use operand::Operand;
 
 /// The most that candidates may take, and again the most that their distances may.
