@@ -24,6 +24,7 @@ pub fn programs() -> Vec<device::Program> {
         digest::programs(),
         neighbors::programs(),
         graph::programs(),
+        index::programs(),
         boosting::programs(),
     ];
     lists.concat()

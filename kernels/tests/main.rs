@@ -6,6 +6,7 @@ mod device;
 mod digest;
 mod distance;
 mod graph;
+mod index;
 mod neighbors;
 mod product;
 mod suite;
@@ -21,6 +22,7 @@ fn main() {
     distance::add(&mut suite);
     graph::add(&mut suite);
     descent::add(&mut suite);
+    index::add(&mut suite);
     neighbors::add(&mut suite);
     product::add(&mut suite);
     suite.run();

@@ -50,6 +50,10 @@ impl Budget {
         self.limit.unwrap_or(usize::MAX).saturating_sub(self.used())
     }
 
+    pub(super) fn shares_account(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.account, &other.account)
+    }
+
     /// Takes `bytes` until the charge is dropped. `name` says in an error whose cap this is.
     pub(super) fn charge(&self, bytes: usize, name: &'static str) -> Result<Charge> {
         let limit = self.limit.unwrap_or(usize::MAX);

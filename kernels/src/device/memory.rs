@@ -10,7 +10,7 @@ use cudarc::driver::{DriverError, result, sys};
 
 use super::budget::Charge;
 use super::gpu::Handle;
-use super::{Gpu, Stream};
+use super::{Budget, Gpu, Stream, kept};
 use crate::{Error, Result};
 
 /// Freed memory goes back to the driver once nothing has been allocated for this long.
@@ -38,12 +38,13 @@ impl Stream {
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let raw = self.enter()?;
         let bytes = len.saturating_mul(size_of::<T>());
+        let (own, gpu) = (self.job().budget(), self.gpu());
         let charges = [
-            self.job().budget().charge(bytes, "cuda.memory_limit")?,
-            self.gpu().budget().charge(bytes, "the GPU")?,
+            evicting(Some(own), || own.charge(bytes, "cuda.memory_limit"))?,
+            evicting(None, || gpu.budget().charge(bytes, "the GPU"))?,
         ];
         Ok(Buffer {
-            address: self.gpu().memory.alloc(bytes, raw)?,
+            address: evicting(None, || gpu.memory.alloc(bytes, raw))?,
             len,
             stream: self.clone(),
             _charges: charges,
@@ -69,6 +70,16 @@ impl Stream {
         let raw = self.enter()?;
         // SAFETY: the range is the buffer's own.
         Ok(unsafe { result::memset_d8_async(buffer.address, byte, buffer.bytes(), raw) }?)
+    }
+}
+
+/// Tries `take` again for as long as it is refused and something that is kept in `budget` can give way.
+fn evicting<T>(budget: Option<&Budget>, take: impl Fn() -> Result<T>) -> Result<T> {
+    loop {
+        match take() {
+            Err(Error::OutOfMemory { .. }) if kept::evict_one(budget) => {}
+            result => return result,
+        }
     }
 }
 

@@ -9,11 +9,11 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::gpu::Handle;
-use super::{Gpu, Job};
+use super::{Budget, Gpu, Job, kept};
 use crate::Result;
 
 /// A wait polls for this long, as waking costs more than most copies take. Then it naps.
-const SPIN: Duration = Duration::from_micros(300);
+const SPIN: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_micros(50);
 
 /// A queue of one job's allocations, copies and launches, which run in order. Clones share it.
@@ -49,8 +49,18 @@ impl Stream {
         &self.0.job
     }
 
-    /// How many more bytes of device memory this job may take just now.
+    /// How many more bytes of device memory this job may take just now, counting what would be evicted.
     pub fn available_memory(&self) -> usize {
+        let room = |budget: &Budget, account| {
+            let held = budget.used().saturating_sub(kept::idle_bytes(account));
+            budget.limit().unwrap_or(usize::MAX).saturating_sub(held)
+        };
+        let own = self.job().budget();
+        room(own, Some(own)).min(room(self.gpu().budget(), None))
+    }
+
+    /// The part of [`Self::available_memory`] that can be had without evicting anything.
+    pub fn free_memory(&self) -> usize {
         let shared = self.gpu().budget().available();
         self.job().budget().available().min(shared)
     }

@@ -43,6 +43,21 @@ impl Stream {
         Ok(buffer)
     }
 
+    /// A new buffer of `len` bytes, which `fill(start, slab)` writes as for [`Self::upload_with`].
+    pub fn upload_filled(
+        &self,
+        len: usize,
+        fill: impl Fn(usize, &mut [u8]) + Sync,
+    ) -> Result<Buffer<u8>> {
+        if len <= INLINE_BYTES {
+            let mut bytes = vec![0; len];
+            fill(0, &mut bytes);
+            return self.upload(&bytes);
+        }
+        let buffer = self.alloc(len)?;
+        self.upload_with(&buffer, 0..len, 1, fill).map(|()| buffer)
+    }
+
     /// Writes `range` of `buffer` from values that `fill(start, slab)` gathers or converts straight
     /// into pinned memory, on several threads. `start` counts from the start of the range. It is a
     /// multiple of `row`, the values that belong together, as long as a slab holds one row.

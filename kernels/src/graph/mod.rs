@@ -7,11 +7,9 @@
 mod clusters;
 mod components;
 mod descent;
-mod kmeans;
 mod lists;
 mod scan;
 mod tree;
-mod workers;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -213,12 +211,12 @@ impl Graph {
         let Some(clusters) = clusters else {
             return Ok(false);
         };
-        report.by_clusters += rows.len();
-        report.missed += rows.len() as f64 * (1.0 - clusters.recall);
-        clusters.search(job, search, sink).map(|()| true)
+        clusters
+            .search(job, 0..rows.len(), report, sink)
+            .map(|()| true)
     }
 
-    /// The rows on the GPU, if clusters would otherwise send each of them many times.
+    /// The rows on the GPU, if descent would otherwise send each of them several times.
     fn mirror(
         &self,
         job: &Job,
@@ -229,7 +227,7 @@ impl Graph {
         let sizes = parts
             .iter()
             .map(Range::len)
-            .filter(|&len| self.may_cluster(job, len, dim));
+            .filter(|_| self.algorithm == Algorithm::NnDescent);
         let Some(longest) = sizes.max() else {
             return Ok(None);
         };

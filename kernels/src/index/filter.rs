@@ -15,6 +15,12 @@ impl RowSet {
         Self::new(flags.chunks(64).map(word).collect())
     }
 
+    pub fn all(len: usize) -> Self {
+        let mut words = vec![u64::MAX; len / 64];
+        words.extend((!len.is_multiple_of(64)).then(|| (1 << (len % 64)) - 1));
+        Self { words, len }
+    }
+
     fn new(words: Vec<u64>) -> Self {
         Self {
             len: words.iter().map(|word| word.count_ones() as usize).sum(),
@@ -39,6 +45,10 @@ impl RowSet {
     /// The number of rows in the set.
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn contains(&self, row: usize) -> bool {
+        self.words[row / 64] >> (row % 64) & 1 == 1
     }
 
     /// The rows, in order.

@@ -2,7 +2,12 @@
 
 use std::ops::Range;
 
-use crate::neighbors::Match;
+use rayon::prelude::*;
+
+use crate::neighbors::{Match, pieces};
+
+/// The queries whose matches one thread writes at a time.
+const TASK_QUERIES: usize = 256;
 
 /// Each query's matches, nearest first, end to end.
 #[derive(Debug, Clone, PartialEq)]
@@ -68,7 +73,7 @@ impl Found {
         })
     }
 
-    pub(crate) fn new(report: Report) -> Self {
+    fn new(report: Report) -> Self {
         Self {
             starts: vec![0],
             rows: Vec::new(),
@@ -78,8 +83,67 @@ impl Found {
         }
     }
 
+    /// The answer that these lists make.
+    pub(super) fn from_lists(lists: &[Vec<Match>], valid_queries: &[bool]) -> Self {
+        Self::assemble(valid_queries, Report::default(), |query, matches| {
+            matches.extend(&lists[query])
+        })
+    }
+
+    /// Gives `queries`, which are in order, their matches in `others`.
+    pub(super) fn replace(&mut self, queries: &[usize], others: &Self) {
+        let write = |query, matches: &mut Vec<Match>| match queries.binary_search(&query) {
+            Ok(index) => matches.extend(others.matches(index)),
+            Err(_) => matches.extend(self.matches(query)),
+        };
+        *self = Self::assemble(&self.valid_queries, self.report, write);
+    }
+
+    /// An answer from the matches that `write` adds to an empty list for each query.
+    pub(crate) fn assemble(
+        valid: &[bool],
+        report: Report,
+        write: impl Fn(usize, &mut Vec<Match>) + Sync,
+    ) -> Self {
+        let task = |queries: Range<usize>| {
+            let (mut found, mut matches) = (Self::new(report), Vec::new());
+            for query in queries {
+                matches.clear();
+                write(query, &mut matches);
+                found.push(valid[query], matches.iter().copied());
+            }
+            found
+        };
+        if valid.len() <= TASK_QUERIES {
+            return task(0..valid.len());
+        }
+        let tasks = Vec::from_iter(pieces(0..valid.len(), TASK_QUERIES));
+        let done: Vec<_> = tasks.into_par_iter().map(task).collect();
+        let total = done.iter().map(|found| found.rows.len()).sum();
+        let mut all = Self {
+            rows: vec![0; total],
+            distances: vec![0.0; total],
+            valid_queries: valid.to_vec(),
+            ..Self::new(report)
+        };
+        let (mut rows, mut distances) = (&mut all.rows[..], &mut all.distances[..]);
+        let mut copies = Vec::new();
+        for found in &done {
+            let (first, len) = (total - rows.len(), found.rows.len());
+            (all.starts).extend(found.starts[1..].iter().map(|start| first + start));
+            let to = (rows.split_off_mut(..len)).zip(distances.split_off_mut(..len));
+            copies.extend(to.map(|to| (found, to)));
+        }
+        let each = copies.into_par_iter();
+        each.for_each(|(found, (rows, distances))| {
+            rows.copy_from_slice(&found.rows);
+            distances.copy_from_slice(&found.distances);
+        });
+        all
+    }
+
     /// Adds a query.
-    pub(crate) fn push(&mut self, is_valid: bool, matches: impl Iterator<Item = Match> + Clone) {
+    fn push(&mut self, is_valid: bool, matches: impl Iterator<Item = Match> + Clone) {
         (self.rows).extend(matches.clone().map(|found| found.row as u32));
         self.distances.extend(matches.map(|found| found.distance));
         self.starts.push(self.rows.len());

@@ -2,15 +2,11 @@
 
 use std::cmp::Ordering;
 
-use rayon::prelude::*;
-
 use super::{Algorithm, Found, Report, Request, Segment};
 use crate::device::Job;
-use crate::neighbors::{Match, Rows, Search, pieces};
+use crate::neighbors::{Match, Rows, Search};
 use crate::{Error, Result};
 
-/// The queries that one thread merges at a time.
-const TASK_QUERIES: usize = 256;
 /// The most tied matches that are held at once, unless one query has more.
 const MOST_TIED: usize = 1 << 24;
 
@@ -91,7 +87,7 @@ pub fn search(
             settle(matches);
         }
     };
-    Ok(assemble(&found.valid_queries, found.report, rewrite))
+    Ok(Found::assemble(&found.valid_queries, found.report, rewrite))
 }
 
 impl Request {
@@ -122,7 +118,7 @@ fn merged(job: &Job, parts: &[Part<'_>], queries: &Rows<'_>, request: &Request) 
         Some((_, found)) => found.valid_queries.clone(),
         None => queries.validate(request.search.metric, None)?,
     };
-    Ok(assemble(&valid, report, |query, matches| {
+    Ok(Found::assemble(&valid, report, |query, matches| {
         for (first, found) in &answers {
             matches.extend(found.matches(query).map(|found| Match {
                 row: first + found.row,
@@ -133,47 +129,4 @@ fn merged(job: &Job, parts: &[Part<'_>], queries: &Rows<'_>, request: &Request) 
         matches.sort_by(|a, b| (a.distance + 0.0).total_cmp(&(b.distance + 0.0)));
         matches.truncate(request.search.k);
     }))
-}
-
-/// An answer from the matches that `write` adds to an empty list for each query.
-pub(super) fn assemble(
-    valid: &[bool],
-    report: Report,
-    write: impl Fn(usize, &mut Vec<Match>) + Sync,
-) -> Found {
-    let task = |queries: std::ops::Range<usize>| {
-        let (mut found, mut matches) = (Found::new(report), Vec::new());
-        for query in queries {
-            matches.clear();
-            write(query, &mut matches);
-            found.push(valid[query], matches.iter().copied());
-        }
-        found
-    };
-    if valid.len() <= TASK_QUERIES {
-        return task(0..valid.len());
-    }
-    let tasks = Vec::from_iter(pieces(0..valid.len(), TASK_QUERIES));
-    let done: Vec<_> = tasks.into_par_iter().map(task).collect();
-    let total = done.iter().map(|found| found.rows.len()).sum();
-    let mut all = Found {
-        rows: vec![0; total],
-        distances: vec![0.0; total],
-        valid_queries: valid.to_vec(),
-        ..Found::new(report)
-    };
-    let (mut rows, mut distances) = (&mut all.rows[..], &mut all.distances[..]);
-    let mut copies = Vec::new();
-    for found in &done {
-        let (first, len) = (total - rows.len(), found.rows.len());
-        (all.starts).extend(found.starts[1..].iter().map(|start| first + start));
-        let to = (rows.split_off_mut(..len)).zip(distances.split_off_mut(..len));
-        copies.extend(to.map(|to| (found, to)));
-    }
-    let each = copies.into_par_iter();
-    each.for_each(|(found, (rows, distances))| {
-        rows.copy_from_slice(&found.rows);
-        distances.copy_from_slice(&found.distances);
-    });
-    all
 }

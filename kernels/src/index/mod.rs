@@ -2,15 +2,35 @@
 //!
 //! A [`Segment`] is an immutable set of rows with the structure derived from them. [`search`] answers
 //! queries from any number of segments, each under its own filter.
+//!
+//! Rows are kept in half precision, cluster by cluster. A search scores the lists of its nearest
+//! clusters and measures the best rows in double precision, under the bound of
+//! [`neighbors`](crate::neighbors), so it is exact within those lists. Its recall then depends only on
+//! how many it probes, which is calibrated against true neighbours.
 
+mod calibration;
+mod clusters;
+mod cost;
+mod cpu;
 mod filter;
 mod found;
+mod gpu;
+mod kmeans;
+mod layout;
 mod merge;
+mod plan;
+mod prepared;
 mod segment;
+mod stored;
 
+pub use cost::building_pays;
 pub use found::{Found, Report};
+pub(crate) use gpu::programs;
 pub use merge::{Part, Ties, search};
-pub use segment::{Arrays, Info, Segment, Source, building_pays};
+pub(crate) use plan::Queries;
+pub(crate) use prepared::Index;
+pub use segment::{Info, Segment, Source};
+pub use stored::Arrays;
 
 use crate::neighbors::Search;
 

@@ -1,15 +1,16 @@
 //! An immutable set of rows, and what is derived from them.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::clusters::Clusters;
 use super::filter::RowSet;
-use super::{Algorithm, Found, Report, Request};
+use super::plan::search_plainly;
+use super::{Algorithm, Arrays, Found, Index, Queries, Request, stored};
+use crate::Result;
 use crate::device::Job;
 use crate::distance::Metric;
-use crate::neighbors::{Match, Rows, Search, Searcher};
+use crate::neighbors::Rows;
 use crate::vectors::Vectors;
-use crate::{Error, Result};
 
 /// The owner of a segment's rows.
 pub trait Source: Send + Sync {
@@ -17,15 +18,12 @@ pub trait Source: Send + Sync {
     fn vectors(&self) -> Vec<Vectors<'_>>;
 }
 
-/// A segment's derived structure, as named arrays of little-endian numbers.
-pub type Arrays = BTreeMap<String, Vec<u8>>;
-
 pub struct Segment {
     source: Arc<dyn Source>,
     metric: Metric,
     len: usize,
-    dim: Option<usize>,
-    valid: RowSet,
+    /// `None` if no row is valid.
+    index: Option<Index>,
 }
 
 /// Figures about a segment.
@@ -42,44 +40,43 @@ pub struct Info {
     pub device_bytes: usize,
 }
 
-/// Whether building a segment for this many queries is quicker than searching `rows` rows exactly.
-pub fn building_pays(
-    _: &Job,
-    request: &Request,
-    _rows: usize,
-    _dim: usize,
-    _queries: usize,
-) -> bool {
-    matches!(request.algorithm, Algorithm::Ivf | Algorithm::Cagra)
-}
-
 impl Segment {
-    pub fn build(job: &Job, source: Arc<dyn Source>, metric: Metric, _: Algorithm) -> Result<Self> {
-        job.check()?;
-        Self::open(source, metric, &Arrays::new())
+    /// Clusters and calibrates the rows, unless `algorithm` is `Exact`, or is `Auto` and they are few. A
+    /// segment that was built on the GPU stays there.
+    pub fn build(
+        job: &Job,
+        source: Arc<dyn Source>,
+        metric: Metric,
+        algorithm: Algorithm,
+    ) -> Result<Self> {
+        let rows = Rows::new(source.vectors());
+        let mut index = Index::build(job, &rows, metric, algorithm)?;
+        if let Some(index) = &mut index {
+            index.calibrate(job, &rows)?;
+        }
+        Ok(Self {
+            len: rows.len(),
+            metric,
+            index,
+            source,
+        })
     }
 
     /// Takes back what [`Self::arrays`] gave for the same rows and metric. Arrays that do not fit the
-    /// rows are an [`Error::Invalid`].
+    /// rows are an [`Error::Invalid`](crate::Error::Invalid).
     pub fn open(source: Arc<dyn Source>, metric: Metric, arrays: &Arrays) -> Result<Self> {
-        if let Some(name) = arrays.keys().next() {
-            return Err(Error::Invalid(format!("the array {name} is unknown")));
-        }
         let rows = Rows::new(source.vectors());
-        Search::nearest(metric, 1).check(rows.len())?;
-        let dim = rows.valid_length(metric)?;
         Ok(Self {
-            valid: RowSet::from_flags(&rows.validate(metric, dim)?),
+            index: stored::read(&rows, metric.simplest(), arrays)?,
             len: rows.len(),
             metric,
-            dim,
             source,
         })
     }
 
     /// What to store beside the rows. It is the same whichever device reads it.
     pub fn arrays(&self) -> Arrays {
-        Arrays::new()
+        self.index.as_ref().map(stored::write).unwrap_or_default()
     }
 
     pub fn len(&self) -> usize {
@@ -95,11 +92,20 @@ impl Segment {
     }
 
     pub fn info(&self) -> Info {
+        let Some(index) = &self.index else {
+            return Info {
+                rows: self.len,
+                invalid_rows: self.len,
+                ..Info::default()
+            };
+        };
         Info {
             rows: self.len,
-            invalid_rows: self.len - self.valid.len(),
-            dim: self.dim,
-            ..Info::default()
+            invalid_rows: self.len - index.valid.len(),
+            dim: Some(index.dim),
+            clusters: index.clusters.as_ref().map_or(0, Clusters::len),
+            host_bytes: index.host_bytes(),
+            device_bytes: index.resident.bytes(),
         }
     }
 
@@ -110,22 +116,30 @@ impl Segment {
         request: &Request,
         filter: Option<&[u8]>,
     ) -> Result<Found> {
-        let all = RowSet::from_flags(&vec![true; self.len]);
-        let eligible = filter.map(|bitmap| all.within(bitmap, self.len));
-        let order = eligible.transpose()?.unwrap_or(all).to_vec();
-        let rows = Rows::new(self.source.vectors()).ordered(&order);
-        let lists = Searcher::new(job, rows, request.search)?.search_all(queries)?;
-        let mut found = Found::new(Report {
-            by_exact: queries.len(),
-            ..Report::default()
-        });
-        for (list, valid) in (lists.iter()).zip(queries.validate(request.search.metric, None)?) {
-            let renumber = |found: &Match| Match {
-                row: order[found.row] as usize,
-                ..*found
-            };
-            found.push(valid, list.iter().map(renumber));
-        }
-        Ok(found)
+        let rows = Rows::new(self.source.vectors());
+        let within = |set: &RowSet| {
+            filter
+                .map(|bitmap| set.within(bitmap, self.len))
+                .transpose()
+        };
+        let is_own = request.search.metric.simplest() == self.metric.simplest();
+        let eligible = match self
+            .index
+            .as_ref()
+            .filter(|_| is_own && !queries.is_empty())
+        {
+            Some(index) => match within(&index.valid)? {
+                Some(none) if none.len() == 0 => Some(none),
+                eligible => {
+                    let queries = Queries {
+                        rows: queries.clone(),
+                        selves: None,
+                    };
+                    return index.search(job, &rows, &queries, request, eligible.as_ref());
+                }
+            },
+            None => within(&RowSet::all(self.len))?,
+        };
+        search_plainly(job, &rows, None, queries, request.search, eligible.as_ref())
     }
 }

@@ -14,7 +14,7 @@ pub(super) const SLACK: usize = 3;
 /// Fewer matches than this are not worth waking other threads for.
 const PARALLEL_MATCHES: usize = 1 << 14;
 
-pub(super) struct Best {
+pub(crate) struct Best {
     k: usize,
     lists: Vec<Mutex<List>>,
     /// The matches in all the lists. Without a radius the size of the batch bounds them, uncounted.

@@ -52,9 +52,9 @@ use crate::distance::{Embedding, Metric};
 use crate::vectors::Values;
 
 /// Longer rows are measured directly: γ would no longer be small.
-pub(super) const MOST_DIM: usize = 1 << 17;
+pub(crate) const MOST_DIM: usize = 1 << 17;
 /// Under `dot`, the size of each query's largest value.
-pub(super) const QUERY_SIZE: f64 = 16384.0;
+pub(crate) const QUERY_SIZE: f64 = 16384.0;
 /// The size of a typical row's largest value. Half precision reaches 2,047 times as far, and its
 /// normal numbers 524,288 times as near.
 const ROW_SIZE: f64 = 32.0;
@@ -70,12 +70,16 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
-    pub fn fit(metric: Metric, rows: &Rows<'_>, range: Range<usize>, dim: usize) -> Self {
-        let mut frame = Self {
+    pub fn new(metric: Metric, centre: Vec<f64>, scale: f64) -> Self {
+        Self {
             embedding: metric.embedding(),
-            centre: vec![0.0; dim],
-            scale: 1.0,
-        };
+            centre,
+            scale,
+        }
+    }
+
+    pub fn fit(metric: Metric, rows: &Rows<'_>, range: Range<usize>, dim: usize) -> Self {
+        let mut frame = Self::new(metric, vec![0.0; dim], 1.0);
         let spread = super::rows::Shuffle::new(range.clone());
         let sample = (0..range.len()).map(|step| rows.row(spread.at(step)));
         let sample = sample.filter(|row| row.len() == dim && metric.is_valid(*row));
@@ -144,7 +148,7 @@ impl Frame {
     }
 }
 
-pub(super) fn largest(values: impl Iterator<Item = f64>) -> f64 {
+pub(crate) fn largest(values: impl Iterator<Item = f64>) -> f64 {
     values.map(f64::abs).fold(0.0, f64::max)
 }
 
@@ -160,7 +164,7 @@ fn median(values: &mut [f64]) -> Option<f64> {
 /// rounding of the formulas themselves.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
-pub(super) struct Bound {
+pub(crate) struct Bound {
     relative: f64,
     absolute: f64,
     sum: f64,
@@ -202,6 +206,16 @@ impl Bound {
     /// The slack of (3).
     pub fn slack(&self, norm: f64) -> f64 {
         (2.0 * self.relative + self.sum) * norm + 2.0 * self.absolute
+    }
+
+    /// What a row adds to its products, given its squared norm unless it is an outlier. Under `dot` this
+    /// is multiplied by the query's norm.
+    pub fn bias(&self, is_dot: bool, squared: Option<f32>) -> f32 {
+        match squared {
+            None => f32::INFINITY,
+            Some(squared) if is_dot => self.slack(f64::from(squared).sqrt()) as f32,
+            Some(squared) => -0.5 * squared,
+        }
     }
 
     /// The E of (1).

@@ -31,7 +31,7 @@ pub struct Searcher<'a> {
 }
 
 /// One batch of queries, as either device takes it.
-pub(super) struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     pub job: &'a Job,
     pub search: &'a Search,
     pub dim: usize,

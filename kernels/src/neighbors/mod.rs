@@ -4,17 +4,19 @@
 //! passes a threshold that a proven rounding bound has widened. Double-precision distances then
 //! decide among those. Small jobs skip the first step.
 
-mod best;
-mod bound;
+pub(crate) mod best;
+pub(crate) mod bound;
 mod cpu;
 mod exact;
-mod gpu;
+pub(crate) mod gpu;
 mod rows;
+pub(crate) mod sieve;
 
 use std::ops::Range;
 
 pub(crate) use bound::Frame;
 pub(crate) use cpu::multiply;
+pub(crate) use exact::Batch;
 pub use exact::Searcher;
 pub(crate) use gpu::{Mirror, Placed, programs};
 pub use rows::Rows;

@@ -69,6 +69,11 @@ impl<'a> Rows<'a> {
         Self::new(self.parts.clone())
     }
 
+    /// Whether these are all the parts' rows, in their own order.
+    pub(crate) fn is_table(&self) -> bool {
+        self.order.is_none() && self.len() == self.starts[self.parts.len()]
+    }
+
     pub fn len(&self) -> usize {
         self.window.len()
     }
@@ -118,7 +123,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Which rows have the length `dim`, unless plainly all do. The others must be invalid, and only they are read.
-    pub(super) fn fit(&self, metric: Metric, dim: usize) -> Result<Option<Vec<bool>>> {
+    pub(crate) fn fit(&self, metric: Metric, dim: usize) -> Result<Option<Vec<bool>>> {
         let fits = |part: &Vectors<'_>| part.as_dense().is_some_and(|dense| dense.1 == dim);
         if self.parts.iter().all(fits) {
             return Ok(None);
@@ -129,7 +134,7 @@ impl<'a> Rows<'a> {
 
     /// Fills `out` from byte `start` of the matrix whose rows these are. Rows of any length but
     /// `dim` read as zeros.
-    pub(super) fn copy_bytes(&self, dim: usize, mut start: usize, mut out: &mut [u8]) {
+    pub(crate) fn copy_bytes(&self, dim: usize, mut start: usize, mut out: &mut [u8]) {
         let row_bytes = dim * self.element().size();
         while !out.is_empty() {
             let (row, skip) = (start / row_bytes, start % row_bytes);

@@ -14,6 +14,10 @@
 //   void load(u32 column)                   loads issued here overlap the tile's multiplication
 //   void tile(u32 column, float (&sums)[128])
 //   void end()                              the strip is finished
+//
+// If GATHER is defined, a strip's rows are gathered from anywhere in A, and there is one more member:
+//
+//   u32 source(u32 row) const               the row of A to take, or NO_ROW to leave the sums undefined
 #pragma once
 #include "common.cuh"
 
@@ -24,6 +28,8 @@ constexpr u32 PRODUCT_THREADS = WGMMA_THREADS;
 #define WGMMA 0
 constexpr u32 PRODUCT_THREADS = MMA_THREADS;
 #endif
+
+constexpr u32 NO_ROW = ~0u;
 
 // A matrix of halves. `rows` counts the padding.
 struct Halves {
@@ -115,6 +121,10 @@ __device__ inline void warp_arrive(u32 barrier) {
   if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+__device__ inline void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 __device__ inline void bulk_copy(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                :
@@ -148,6 +158,48 @@ __device__ __forceinline__ void warpgroup_multiply(float (&sums)[128], u32 a, u3
       : "l"(descriptor(a)), "l"(descriptor(b)), "r"((int)add));
 }
 
+#ifdef GATHER
+
+constexpr u32 COPY_THREADS = 128, FILL_ARRIVALS = 1 + COPY_THREADS;
+
+// Eight threads share a row of A. The first thread also asks the copy engine for B.
+template <class Epilogue>
+__device__ __forceinline__ void thread_copy(Ring ring, Halves a, Halves b, u32 slices, u32 strips,
+                                            const Epilogue& epilogue) {
+  const u32 thread = threadIdx.x % COPY_THREADS, row = thread / 8, piece = thread % 8;
+  const u32 place = row * ROW_BYTES + (piece ^ row % 8) * 16;
+  for (u32 index = blockIdx.x; index < strips; index += gridDim.x) {
+    const Strip strip = epilogue.strip(index);
+    u32 sources[TILE_ROWS / 16];
+#pragma unroll
+    for (u32 i = 0; i < TILE_ROWS / 16; i++) sources[i] = epilogue.source(strip.first_row + row + 16 * i);
+    for (u32 tile = 0; tile < strip.tiles; tile++) {
+#pragma unroll 1
+      for (u32 slice = 0; slice < slices; slice++, ring.advance()) {
+        wait(ring.drained(), ring.parity ^ 1);
+        if (thread == 0) {
+          expect_bytes(ring.filled(), B_BYTES);
+          bulk_copy(ring.tile() + A_BYTES, b.slice(strip.first_column + tile * TILE_COLUMNS, slice), B_BYTES,
+                    ring.filled());
+        }
+#pragma unroll
+        for (u32 i = 0; i < TILE_ROWS / 16; i++) {
+          if (sources[i] == NO_ROW) continue;
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(ring.tile() + place + 16 * i * ROW_BYTES),
+                       "l"(a.slice(0, slice) + u64(sources[i]) * SLICE + (piece ^ sources[i] % 8) * 8)
+                       : "memory");
+        }
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.filled()) : "memory");
+      }
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+#else
+
+constexpr u32 COPY_THREADS = 1, FILL_ARRIVALS = 1;
+
 template <class Epilogue>
 __device__ __forceinline__ void thread_copy(Ring ring, Halves a, Halves b, u32 slices, u32 strips,
                                             const Epilogue& epilogue) {
@@ -156,8 +208,7 @@ __device__ __forceinline__ void thread_copy(Ring ring, Halves a, Halves b, u32 s
     for (u32 tile = 0; tile < strip.tiles; tile++) {
       for (u32 slice = 0; slice < slices; slice++, ring.advance()) {
         wait(ring.drained(), ring.parity ^ 1);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(ring.filled()), "n"(STAGE_BYTES)
-                     : "memory");
+        expect_bytes(ring.filled(), STAGE_BYTES);
         bulk_copy(ring.tile(), a.slice(strip.first_row, slice), A_BYTES, ring.filled());
         bulk_copy(ring.tile() + A_BYTES, b.slice(strip.first_column + tile * TILE_COLUMNS, slice), B_BYTES,
                   ring.filled());
@@ -165,6 +216,8 @@ __device__ __forceinline__ void thread_copy(Ring ring, Halves a, Halves b, u32 s
     }
   }
 }
+
+#endif
 
 template <class Epilogue>
 __device__ __forceinline__ void warpgroup_strips(Ring ring, u32 slices, u32 strips, Epilogue& epilogue) {
@@ -182,6 +235,9 @@ __device__ __forceinline__ void warpgroup_strips(Ring ring, u32 slices, u32 stri
 #pragma unroll 1
       for (u32 slice = 0; slice < slices; slice++, ring.advance()) {
         wait(ring.filled(), ring.parity);
+#ifdef GATHER
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
         for (u32 offset = 0; offset < ROW_BYTES; offset += 32) {
@@ -200,7 +256,7 @@ __device__ __forceinline__ void warpgroup_strips(Ring ring, u32 slices, u32 stri
   }
 }
 
-// Two warpgroups multiply; one thread of a third, which gives them its registers, feeds the ring.
+// Two warpgroups multiply; a third, which gives them its registers, feeds the ring.
 template <class Epilogue>
 __device__ __forceinline__ void block_strips(Halves a, Halves b, u32 slices, u32 strips,
                                              Epilogue& epilogue) {
@@ -208,14 +264,14 @@ __device__ __forceinline__ void block_strips(Halves a, Halves b, u32 slices, u32
   const Ring ring = {((u32)__cvta_generic_to_shared(stages) + 1023) & ~1023u, 0, 0};
   if (threadIdx.x < STAGES) {
     const Ring own = {ring.base, threadIdx.x, 0};
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], 8;"
-                 "fence.proxy.async.shared::cta;" ::"r"(own.filled()), "r"(own.drained())
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%1], 8;"
+                 "fence.proxy.async.shared::cta;" ::"r"(own.filled()), "r"(own.drained()), "n"(FILL_ARRIVALS)
                  : "memory");
   }
   __syncthreads();
   if (threadIdx.x >= 256) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 256) thread_copy(ring, a, b, slices, strips, epilogue);
+    if (threadIdx.x < 256 + COPY_THREADS) thread_copy(ring, a, b, slices, strips, epilogue);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     warpgroup_strips(ring, slices, strips, epilogue);
@@ -246,12 +302,18 @@ __device__ inline void warp_multiply(float* sums, u32 upper, u32 lower, u32 b) {
                : "r"(upper), "r"(lower), "r"(b));
 }
 
-__device__ __forceinline__ void block_fetch(uint4 (&next)[LOADS], const u16* a, const u16* b) {
+// The row of the tile that a thread's load number `i` of A belongs to.
+__device__ inline u32 loaded_row(u32 i) { return (i * PRODUCT_THREADS + threadIdx.x) / 8; }
+
+__device__ __forceinline__ void block_fetch(uint4 (&next)[LOADS], Halves a, const u32 (&sources)[A_LOADS], u32 slice,
+                                            const u16* b) {
 #pragma unroll
-  for (u32 i = 0; i < LOADS; i++) {
-    next[i] = i < A_LOADS ? ((const uint4*)a)[i * PRODUCT_THREADS + threadIdx.x]
-                          : ((const uint4*)b)[(i - A_LOADS) * PRODUCT_THREADS + threadIdx.x];
+  for (u32 i = 0; i < A_LOADS; i++) {
+    const u32 element = slice * SLICE + (threadIdx.x ^ loaded_row(i)) % 8 * 8;
+    next[i] = sources[i] == NO_ROW ? uint4{} : *(const uint4*)a.at(sources[i], element);
   }
+#pragma unroll
+  for (u32 i = A_LOADS; i < LOADS; i++) next[i] = ((const uint4*)b)[(i - A_LOADS) * PRODUCT_THREADS + threadIdx.x];
 }
 
 // One stage, which fits any card's shared memory; the next slice waits in registers.
@@ -261,18 +323,26 @@ __device__ __forceinline__ void block_strips(Halves a, Halves b, u32 slices, u32
   for (u32 index = blockIdx.x; index < strips; index += gridDim.x) {
     const Strip strip = epilogue.strip(index);
     epilogue.begin(strip.first_row + thread_row());
+    u32 sources[A_LOADS];
+#pragma unroll
+    for (u32 i = 0; i < A_LOADS; i++) {
+      sources[i] = strip.first_row + loaded_row(i);
+#ifdef GATHER
+      sources[i] = epilogue.source(sources[i]);
+#endif
+    }
     for (u32 tile = 0; tile < strip.tiles; tile++) {
       const u32 column = strip.first_column + tile * TILE_COLUMNS;
       float sums[128] = {};
       uint4 next[LOADS];
-      block_fetch(next, a.slice(strip.first_row, 0), b.slice(column, 0));
+      block_fetch(next, a, sources, 0, b.slice(column, 0));
 #pragma unroll 1
       for (u32 slice = 1; slice <= slices; slice++) {
         __syncthreads();
 #pragma unroll
         for (u32 i = 0; i < LOADS; i++) stages[i * PRODUCT_THREADS + threadIdx.x] = next[i];
         __syncthreads();
-        if (slice < slices) block_fetch(next, a.slice(strip.first_row, slice), b.slice(column, slice));
+        if (slice < slices) block_fetch(next, a, sources, slice, b.slice(column, slice));
 #pragma unroll
         for (u32 step = 0; step < SLICE / 16; step++) {
           const uint4 left = warp_fragments(warp_id() * 16, step);

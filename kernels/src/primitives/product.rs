@@ -92,6 +92,36 @@ impl HalfMatrix {
         })
     }
 
+    /// The matrix of `values`, which are the bits of rows of `dim` halves.
+    pub fn upload(stream: &Stream, values: &[u16], dim: usize) -> Result<Self> {
+        let matrix = Self::alloc(stream, values.len() / dim, dim)?;
+        let all = 0..matrix.values.len();
+        stream.upload_with(&matrix.values, all, SLICE, |start, slab| {
+            slab.fill(0);
+            for (line, to) in (start / SLICE..).zip(slab.chunks_mut(SLICE)) {
+                let (slice, row) = (line / matrix.rows, line % matrix.rows);
+                let from = values.get(row * dim + slice * SLICE..(row + 1) * dim);
+                for (piece, from) in (0..8).zip(from.unwrap_or_default().chunks(8)) {
+                    to[8 * (piece ^ (row % 8))..][..from.len()].copy_from_slice(from);
+                }
+            }
+        })?;
+        Ok(matrix)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.values.bytes()
+    }
+
+    /// The rows from `first` on, which is a multiple of 8.
+    pub fn halves_from(&self, first: usize) -> Halves {
+        assert!(first.is_multiple_of(8) && first < self.rows);
+        Halves {
+            data: self.values.at(first * SLICE),
+            rows: self.rows as u64,
+        }
+    }
+
     pub fn padded_rows(&self) -> usize {
         self.rows
     }

@@ -12,6 +12,7 @@ __device__ inline u64 ordered_key(double value) {
   return bits >> 63 ? ~bits : bits | 1ull << 63;
 }
 __device__ inline float from_ordered_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+__device__ inline double from_ordered_key(u64 key) { return __longlong_as_double(key >> 63 ? key ^ 1ull << 63 : ~key); }
 
 template <class Key> struct Selected {
   Key key;

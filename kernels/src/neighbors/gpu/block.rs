@@ -30,7 +30,9 @@ pub(super) fn program(metric: Metric, element: Element, dim: usize) -> Program {
         .define("ROW_LANES", lanes(dim))
         .define("QUERY_SIZE", QUERY_SIZE);
     match Search::nearest(metric, 1).is_product() {
-        true => program.define("DOT", u8::from(metric == Metric::Dot)),
+        true => program
+            .define("DOT", u8::from(metric == Metric::Dot))
+            .define("IMAGE", metric.cuda_type()),
         false => program,
     }
 }

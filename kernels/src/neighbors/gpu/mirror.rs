@@ -38,12 +38,20 @@ impl Mirror {
         if 2 * rows.len() < table.len() || bytes > stream.available_memory() / 4 {
             return Ok(None);
         }
-        let values = stream.alloc(bytes)?;
-        stream.upload_with(&values, 0..bytes, 1, |start, slab| {
-            table.copy_bytes(dim, start, slab)
-        })?;
+        Self::of(stream, &table, dim).map(Some)
+    }
+
+    /// Uploads `table`, in its order. Rows of any length but `dim` become zeros.
+    pub fn of(stream: &Stream, table: &Rows<'_>, dim: usize) -> Result<Self> {
+        let bytes = table.len() * dim * table.element().size();
+        let values =
+            stream.upload_filled(bytes, |start, slab| table.copy_bytes(dim, start, slab))?;
         stream.synchronize()?;
-        Ok(Some(Self { values, dim }))
+        Ok(Self { values, dim })
+    }
+
+    pub fn values(&self) -> &Buffer<u8> {
+        &self.values
     }
 
     pub(super) fn dim(&self) -> usize {

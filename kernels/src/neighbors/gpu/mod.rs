@@ -20,6 +20,8 @@ use crate::vectors::Element;
 use block::Block;
 pub(crate) use mirror::{Mirror, Placed};
 use operand::Operand;
+pub(crate) use operand::{Packing, scan_program};
+pub(crate) use scan::CandidatesArgument;
 
 /// The most that candidates may take, and again the most that their distances may.
 const SCRATCH_BYTES: usize = 1 << 30;
@@ -131,6 +133,13 @@ impl Gpu<'_> {
     }
 }
 
+type Header = (&'static str, &'static str);
+pub(crate) const SELECT_HEADER: Header =
+    ("select.cuh", include_str!("../../primitives/select.cuh"));
+pub(crate) const BOUND_HEADER: Header = ("bound.cuh", include_str!("bound.cuh"));
+pub(crate) const CANDIDATES_HEADER: Header = ("candidates.cuh", include_str!("candidates.cuh"));
+pub(crate) const PACKING_HEADER: Header = ("packing.cuh", include_str!("packing.cuh"));
+
 const fn source(name: &'static str, code: &'static str) -> Source {
     Source {
         name,
@@ -140,15 +149,16 @@ const fn source(name: &'static str, code: &'static str) -> Source {
             METRICS_HEADER,
             TILE_HEADER,
             product::HEADER,
-            ("select.cuh", include_str!("../../primitives/select.cuh")),
-            ("bound.cuh", include_str!("bound.cuh")),
-            ("candidates.cuh", include_str!("candidates.cuh")),
+            SELECT_HEADER,
+            BOUND_HEADER,
+            CANDIDATES_HEADER,
+            PACKING_HEADER,
         ],
     }
 }
 
 /// The lanes that share a row of this length.
-fn lanes(dim: usize) -> usize {
+pub(crate) fn lanes(dim: usize) -> usize {
     match dim {
         ..16 => 1,
         16..256 => 8,

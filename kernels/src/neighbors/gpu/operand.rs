@@ -23,7 +23,7 @@ static SCAN_TILES: Source = source("neighbors_scan_tiles", include_str!("scan_ti
 /// A tile's distance is within 1e-4 of the true one, so two of them can swap within twice that.
 pub(super) const TILE_MARGIN: f64 = 1.00021;
 
-pub(super) fn scan_program(metric: Metric, product: Product) -> Program {
+pub(crate) fn scan_program(metric: Metric, product: Product) -> Program {
     product
         .specialise(Program::new(&SCAN))
         .define("DOT", u8::from(metric == Metric::Dot))
@@ -67,18 +67,18 @@ pub(super) struct Packed {
     halves: HalfMatrix,
 }
 
-/// The struct of `prepare.cu`.
+/// The struct of `packing.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Packing {
-    values: DevicePtr,
-    picks: DevicePtr,
-    centre: DevicePtr,
-    scale: f64,
-    bound: Bound,
-    to: Halves,
-    dim: u32,
-    width: u32,
+pub(crate) struct Packing {
+    pub values: DevicePtr,
+    pub picks: DevicePtr,
+    pub centre: DevicePtr,
+    pub scale: f64,
+    pub bound: Bound,
+    pub to: Halves,
+    pub dim: u32,
+    pub width: u32,
 }
 
 impl Packed {

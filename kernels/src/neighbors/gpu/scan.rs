@@ -54,10 +54,10 @@ pub(super) struct Candidates {
 /// [`Candidates`] as a kernel's argument.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct CandidatesArgument {
-    buffers: [DevicePtr; 4],
-    capacity: u32,
-    slots: u32,
+pub(crate) struct CandidatesArgument {
+    pub buffers: [DevicePtr; 4],
+    pub capacity: u32,
+    pub slots: u32,
 }
 
 impl Candidates {

@@ -1,0 +1,429 @@
+//! A batch of queries on the GPU: which stages it goes through, in how many chunks, and its way back.
+
+use std::ops::Range;
+
+use super::programs::{INVALID, Kernels, OVERFLOWED, Variant};
+use super::stages::{Chunk, Probes, Target};
+use super::{Columns, Resident, THREADS, WARP};
+use crate::Result;
+use crate::device::{Buffer, DevicePtr, Launch, Stream};
+use crate::index::layout::Layout;
+use crate::index::plan::{Loaded, Queries, Searching};
+use crate::index::{Found, Report};
+use crate::neighbors::pieces;
+use crate::primitives::product::{HalfMatrix, TILE_ROWS};
+
+/// The most that a chunk's scores and tables may take. Each chunk reads the lists again.
+const SCRATCH_BYTES: usize = 5 << 29;
+/// Larger answers come back in chunks, while the next is searched.
+const ANSWER_BYTES: usize = 32 << 20;
+const CHUNK_QUERIES: usize = 1 << 14;
+/// An answer up to this size comes back in one copy.
+const WHOLE_BYTES: usize = 2 << 20;
+/// An exact search of up to this many pairs writes every score. A larger one first finds thresholds.
+const MOST_SCORED_PAIRS: usize = 400_000_000;
+/// The queries of an exact search stay in the cache while the rows stream past.
+const QUERY_CACHE_BYTES: usize = 16 << 20;
+/// The recall of the scan that finds those thresholds, and the share of unclustered rows that it reads.
+const SEED_RECALL: f64 = 0.7;
+const SEED_SHARE: usize = 16;
+
+pub(crate) struct Batch<'a> {
+    pub(super) searching: &'a Searching<'a>,
+    pub(super) resident: &'a Resident,
+    pub(super) stream: Stream,
+    pub(super) kernels: Kernels,
+    queries: &'a Queries<'a>,
+    /// The queries as they were given. They are uploaded unless they are a run of the index's own rows.
+    values: DevicePtr,
+    _uploaded: Option<Buffer<u8>>,
+    pub(super) halves: HalfMatrix,
+    /// The norm of each padded query, and then the threshold of each.
+    limits: Buffer<f32>,
+    /// Whether kernels may still be reading the resident index.
+    is_busy: bool,
+}
+
+impl<'a> Batch<'a> {
+    pub fn load(
+        searching: &'a Searching<'a>,
+        resident: &'a Resident,
+        queries: &'a Queries<'a>,
+    ) -> Result<Self> {
+        let (index, search, rows) = (searching.index, &searching.request.search, &queries.rows);
+        let (stream, dim) = (searching.job.stream()?, index.dim);
+        let elements = [rows.element(), resident.packer.element];
+        let kernels = resident.kernels(
+            &stream,
+            Variant {
+                metric: index.metric,
+                elements,
+                dim,
+                product: search.product,
+            },
+        )?;
+        let fits = rows.fit(index.metric, dim)?;
+        let fits = fits
+            .map(|fits| stream.upload::<u8>(bytemuck::cast_slice(&fits)))
+            .transpose()?;
+        let row_bytes = dim * rows.element().size();
+        let is_run = |selves: &&[u32]| selves.is_sorted_by(|a, b| a + 1 == *b);
+        let (values, uploaded) = match queries.selves.filter(is_run) {
+            Some(&[first, ..]) => (resident.raw.values().at(first as usize * row_bytes), None),
+            _ => {
+                let values = stream.upload_filled(rows.len() * row_bytes, |start, slab| {
+                    rows.copy_bytes(dim, start, slab)
+                })?;
+                (values.at(0), Some(values))
+            }
+        };
+        // A chunk's last tile may start at any multiple of 8.
+        let halves = HalfMatrix::alloc(&stream, rows.len() + TILE_ROWS, dim)?;
+        let limits = stream.alloc(2 * halves.padded_rows())?;
+        let batch = Self {
+            searching,
+            resident,
+            stream,
+            kernels,
+            queries,
+            values,
+            _uploaded: uploaded,
+            halves,
+            limits,
+            is_busy: true,
+        };
+
+        let packing = resident
+            .packer
+            .packing(values, DevicePtr::default(), &batch.halves);
+        let (count, padded) = (rows.len() as u32, rows.len().next_multiple_of(TILE_ROWS));
+        let (fits_at, reach) = (
+            fits.as_ref().map(|fits| fits.at(0)).unwrap_or_default(),
+            index.frame.reach(search.radius),
+        );
+        let launch = Launch::covering(WARP * padded, THREADS);
+        // SAFETY: there is a warp for each padded query, and the halves, norms and thresholds have room for it.
+        unsafe {
+            batch.stream.launch(
+                kernels.pack_queries,
+                launch,
+                &[
+                    &packing,
+                    &count,
+                    &(padded as u32),
+                    &fits_at,
+                    &reach,
+                    &batch.norms(0),
+                    &batch.thresholds(0),
+                ],
+            )
+        }?;
+        Ok(batch)
+    }
+
+    pub(super) fn values(&self, query: usize) -> DevicePtr {
+        DevicePtr(
+            self.values.0
+                + (query * self.searching.index.dim * self.queries.rows.element().size()) as u64,
+        )
+    }
+
+    pub(super) fn norms(&self, query: usize) -> DevicePtr {
+        self.limits.at(query)
+    }
+
+    pub(super) fn thresholds(&self, query: usize) -> DevicePtr {
+        self.limits.at(self.halves.padded_rows() + query)
+    }
+
+    fn len(&self) -> usize {
+        self.queries.rows.len()
+    }
+
+    /// The resident columns' biases with the rows that are not eligible hidden, if there are any.
+    fn masked_biases(&self) -> Result<Option<Buffer<f32>>> {
+        let Some(filter) = self.searching.filter else {
+            return Ok(None);
+        };
+        let Columns { operand, rows, .. } = &self.resident.columns;
+        let (eligible, masked) = (
+            self.stream.upload(&filter.words)?,
+            self.stream.alloc(operand.biases.len())?,
+        );
+        let (count, padded) = (rows.len() as u32, masked.len() as u32);
+        // SAFETY: there is a thread for each padded column, and the filter has a bit for each row.
+        unsafe {
+            self.stream.launch(
+                self.kernels.mask,
+                Launch::covering(masked.len(), THREADS),
+                &[rows, &operand.biases, &eligible, &count, &padded, &masked],
+            )
+        }?;
+        Ok(Some(masked))
+    }
+
+    /// How many queries to take at a time, if each needs this much scratch. It is a multiple of 8, and of
+    /// a tile's rows unless it is smaller.
+    fn chunk_len(&self, query_bytes: usize, most: usize) -> usize {
+        let answer_bytes = 12 * self.searching.request.search.k;
+        let bytes = query_bytes + answer_bytes;
+        let mut len = most.min(ANSWER_BYTES / answer_bytes).max(TILE_ROWS);
+        let mut affordable = SCRATCH_BYTES.min(self.stream.free_memory() / 3 * 2) / bytes;
+        // Other indexes are evicted only for a tile of queries.
+        if affordable < TILE_ROWS.min(self.len()) {
+            affordable =
+                (SCRATCH_BYTES.min(self.stream.available_memory() / 2) / bytes).min(TILE_ROWS);
+        }
+        if affordable < len.min(self.len()) {
+            len = if affordable < TILE_ROWS {
+                affordable
+            } else {
+                affordable / TILE_ROWS * TILE_ROWS
+            };
+        }
+        let even = self.len().div_ceil(self.len().div_ceil(len.max(1)));
+        match len < TILE_ROWS {
+            true => (len / 8 * 8).max(8),
+            false => even.next_multiple_of(TILE_ROWS),
+        }
+    }
+
+    /// Answers the queries `len` at a time, and lists those that overflowed.
+    fn in_chunks(
+        &self,
+        len: usize,
+        search: impl Fn(&Chunk<'_>, &Buffer<u32>) -> Result<()>,
+    ) -> Result<(Found, Vec<usize>)> {
+        let (count, k) = (self.len(), self.searching.request.search.k);
+        let (mut distances, mut rows, mut counts) =
+            (vec![0.0; count * k], vec![0; count * k], vec![0; count]);
+        // An answer is the distances, the rows and the counts, end to end.
+        let mut fetch = |(queries, answer): (Range<usize>, Buffer<u32>)| {
+            let matches = queries.start * k..queries.end * k;
+            let parts = [
+                bytemuck::cast_slice_mut::<f64, u32>(&mut distances[matches.clone()]),
+                &mut rows[matches],
+                &mut counts[queries],
+            ];
+            let (stream, mut start) = (answer.stream(), 0);
+            let parts = parts.map(|part| {
+                start += part.len();
+                (start - part.len(), part)
+            });
+            if answer.bytes() > WHOLE_BYTES {
+                return parts
+                    .into_iter()
+                    .try_for_each(|(start, part)| stream.download_into(&answer, start, part));
+            }
+            stream.download_with(&answer, 0..answer.len(), |words| {
+                parts
+                    .into_iter()
+                    .for_each(|(start, part)| part.copy_from_slice(&words[start..][..part.len()]));
+            })
+        };
+        let mut waiting = None;
+        for queries in pieces(0..count, len) {
+            let mut answer = self.stream.alloc(queries.len() * (3 * k + 1))?;
+            search(
+                &Chunk {
+                    batch: self,
+                    queries: queries.clone(),
+                },
+                &answer,
+            )?;
+            if queries.end < count {
+                answer.move_to(&self.searching.job.stream()?)?;
+            }
+            waiting
+                .replace((queries, answer))
+                .map(&mut fetch)
+                .transpose()?;
+        }
+        waiting.map(fetch).transpose()?;
+
+        let (mut starts, mut end) = (Vec::with_capacity(count + 1), 0);
+        for (query, &found) in counts.iter().enumerate() {
+            let found = if found < OVERFLOWED {
+                found as usize
+            } else {
+                0
+            };
+            if end < query * k {
+                rows.copy_within(query * k..query * k + found, end);
+                distances.copy_within(query * k..query * k + found, end);
+            }
+            starts.push(end);
+            end += found;
+        }
+        starts.push(end);
+        rows.truncate(end);
+        distances.truncate(end);
+        let valid_queries = counts.iter().map(|&found| found != INVALID).collect();
+        let overflowed = (0..count).filter(|&query| counts[query] == OVERFLOWED);
+        Ok((
+            Found {
+                starts,
+                rows,
+                distances,
+                valid_queries,
+                report: Report::default(),
+            },
+            overflowed.collect(),
+        ))
+    }
+
+    /// Searches the lists that each query probes.
+    fn search_lists(&self, target: Target<'_>, probes: Probes<'_>) -> Result<Found> {
+        let len = self.chunk_len(probes.query_bytes(), CHUNK_QUERIES);
+        Ok(self
+            .in_chunks(len, |chunk, answer| {
+                chunk.search_lists(target, probes, Some(answer))
+            })?
+            .0)
+    }
+
+    /// A shallow scan gives each query a threshold, and one product with all the columns then keeps only
+    /// the scores that pass it.
+    fn search_all(&self, target: Target<'_>, is_clustered: bool) -> Result<Found> {
+        let Searching { index, request, .. } = self.searching;
+        let (k, columns) = (request.search.k, target.columns);
+        let every_run = Probes::first(&columns.runs, columns.runs.len());
+        if self.len() <= 2 * TILE_ROWS
+            || self.len() * columns.rows.len() <= MOST_SCORED_PAIRS
+            || k > columns.rows.len() / 256
+        {
+            return self.search_lists(target, every_run);
+        }
+        let (seeds, capacity) = match self.resident.centres.as_ref().filter(|_| is_clustered) {
+            Some(centres) => {
+                let rank = (k as f64 / self.searching.share()) as usize;
+                let depth = match &index.calibration {
+                    Some(calibration) => calibration.depth(rank, SEED_RECALL).lists,
+                    None => 4 + 32 * rank * centres.count / columns.rows.len(),
+                };
+                (
+                    Probes::nearest(
+                        &columns.lists,
+                        centres,
+                        depth
+                            .clamp(4, centres.count.div_ceil(SEED_SHARE).max(4))
+                            .min(centres.count),
+                    ),
+                    8 * k + 1024,
+                )
+            }
+            None => (
+                Probes::first(&columns.runs, columns.runs.len().div_ceil(SEED_SHARE)),
+                3 * SEED_SHARE * k + 1024,
+            ),
+        };
+        let len = self.chunk_len(
+            seeds.query_bytes() + 8 * capacity,
+            QUERY_CACHE_BYTES / (2 * index.dim),
+        );
+        if len < TILE_ROWS {
+            return self.search_lists(target, every_run);
+        }
+        let (mut found, overflowed) = self.in_chunks(len, |chunk, answer| {
+            chunk.search_lists(target, seeds, None)?;
+            chunk.search_all(target, capacity, answer)
+        })?;
+        if !overflowed.is_empty() {
+            let again = self.queries.with_subset(&overflowed, |queries| {
+                Batch::load(self.searching, self.resident, queries)?.search_lists(target, every_run)
+            })?;
+            found.replace(&overflowed, &again);
+        }
+        Ok(found)
+    }
+
+    /// Runs work that ends by waiting for the device.
+    fn finish<T>(&mut self, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        self.is_busy = true;
+        let done = work(self)?;
+        self.is_busy = false;
+        Ok(done)
+    }
+}
+
+impl Loaded for Batch<'_> {
+    fn scan(&mut self, depth: usize) -> Result<Found> {
+        let Resident {
+            columns,
+            centres: Some(centres),
+            ..
+        } = self.resident
+        else {
+            return self.exact();
+        };
+        self.finish(|batch| {
+            let masked = batch.masked_biases()?;
+            batch.search_lists(
+                Target::new(columns, masked.as_ref()),
+                Probes::nearest(&columns.lists, centres, depth),
+            )
+        })
+    }
+
+    fn exact(&mut self) -> Result<Found> {
+        if let Some(found) = self.searching.unprepared_exact(self.queries) {
+            return found;
+        }
+        self.finish(|batch| {
+            let (
+                searching,
+                Resident {
+                    raw,
+                    packer,
+                    columns,
+                    ..
+                },
+            ) = (batch.searching, batch.resident);
+            let compacts = |filter: &&crate::index::filter::RowSet| {
+                searching.work(batch.len()).compacts(&searching.rates())
+                    && filter.len() * (2 * packer.dim() + 136) < batch.stream.available_memory() / 2
+            };
+            match searching.filter.filter(compacts) {
+                Some(filter) => {
+                    let columns = Columns::new(
+                        &batch.stream,
+                        packer,
+                        raw,
+                        &Layout::shuffled(&filter.to_vec()),
+                    )?;
+                    batch.search_all(Target::new(&columns, None), false)
+                }
+                None => {
+                    batch.search_all(Target::new(columns, batch.masked_biases()?.as_ref()), true)
+                }
+            }
+        })
+    }
+
+    fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()> {
+        let Some(centres) = &self.resident.centres else {
+            return Ok(());
+        };
+        self.finish(|batch| {
+            let len = batch.chunk_len(4 * (centres.operand.biases.len() + each), usize::MAX);
+            let mut chunks = pieces(0..batch.len(), len).zip(lists.chunks_mut(len * each));
+            chunks.try_for_each(|(queries, lists)| {
+                Chunk { batch, queries }.rank(centres, lists, each)
+            })
+        })
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        if self.is_busy {
+            // The index may be evicted at any time, and is freed in the order of its own stream.
+            self.resident
+                .raw
+                .values()
+                .stream()
+                .wait_for(&self.stream)
+                .ok();
+        }
+    }
+}

@@ -1,0 +1,554 @@
+//! The control flow of a search, for both devices: where it runs, by which algorithm, and how deep.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rayon::prelude::*;
+
+use super::calibration::{Depth, batch_depth};
+use super::cost::{Rates, Work};
+use super::filter::RowSet;
+use super::gpu::Resident;
+use super::prepared::{Index, give_way};
+use super::{Algorithm, Found, Report, Request, cpu, gpu};
+use crate::Result;
+use crate::device::{Job, Placement};
+use crate::neighbors::bound::MOST_DIM;
+use crate::neighbors::{Match, Mirror, Precision, Rows, Search, Searcher, Shuffle};
+
+/// A batch of this many queries is calibrated on a sample of them.
+const LARGE_BATCH: usize = 256;
+/// A sample's true neighbours are first looked for this many times as deep as the search is expected to go.
+const REFERENCE_DEPTH: usize = 5;
+/// A sample with fewer neighbours, as under a small radius, is too rough to choose by.
+const LEAST_NEIGHBORS: usize = 96;
+/// Under a radius, queries get room for this many matches, and those that fill it get eight times as much.
+const FIRST_ROOM: usize = 256;
+/// One block sorts a query's matches. More than this are left to the exact search, whose sort uses all the device.
+const MOST_K: usize = 1 << 16;
+
+#[derive(Clone)]
+pub(crate) struct Queries<'a> {
+    pub rows: Rows<'a>,
+    /// Which rows of the index the queries are, if they are. Finding itself is no credit to a query.
+    pub selves: Option<&'a [u32]>,
+}
+
+/// Queries that are ready on a device.
+pub(super) trait Loaded: Send {
+    /// The nearest eligible rows in each query's `depth` nearest lists.
+    fn scan(&mut self, depth: usize) -> Result<Found>;
+    /// The nearest of all the eligible rows.
+    fn exact(&mut self) -> Result<Found>;
+    /// Replaces `each` lists for every query by the number of lists that it probes before them.
+    fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()>;
+}
+
+/// A request on its device.
+#[derive(Clone)]
+pub(super) struct Searching<'a> {
+    pub job: &'a Job,
+    pub index: &'a Index,
+    pub rows: &'a Rows<'a>,
+    pub request: Request,
+    /// The eligible rows, unless all the valid ones are.
+    pub filter: Option<&'a RowSet>,
+    /// `None` on the CPU.
+    pub resident: Option<Arc<Resident>>,
+    /// Whether exact searches go to the GPU block by block, as the rows do not fit there.
+    is_streamed: bool,
+}
+
+impl Index {
+    /// `filter` holds valid rows, and at least one.
+    pub(crate) fn search(
+        &self,
+        job: &Job,
+        rows: &Rows<'_>,
+        queries: &Queries<'_>,
+        request: &Request,
+        filter: Option<&RowSet>,
+    ) -> Result<Found> {
+        let filter = filter.filter(|filter| filter.len() < self.valid.len());
+        let mut request = request.with_k(request.search.k.min(filter.unwrap_or(&self.valid).len()));
+        request.search.metric = self.metric;
+        self.on_a_device(
+            job,
+            rows,
+            &request,
+            filter,
+            queries.rows.len(),
+            |searching| match request.search.radius.is_finite() && request.search.k > 4 * FIRST_ROOM
+            {
+                true => searching.with_growing_room(queries, FIRST_ROOM),
+                false => searching.answer(queries),
+            },
+        )
+    }
+
+    /// The time that a scan for these queries would take, as a share of the exact search's.
+    pub(crate) fn relative_work(
+        &self,
+        job: &Job,
+        rows: &Rows<'_>,
+        queries: &Queries<'_>,
+        request: &Request,
+    ) -> Result<f64> {
+        let request = request.with_k(request.search.k.min(self.valid.len()));
+        self.on_a_device(job, rows, &request, None, queries.rows.len(), |searching| {
+            let Some(expected) = searching.expected_depth() else {
+                return Ok(1.0);
+            };
+            let (work, rates) = (searching.work(queries.rows.len()), searching.rates());
+            Ok(
+                work.scan(&rates, searching.calibrate(queries, expected)?.lists)
+                    / work.exact(&rates),
+            )
+        })
+    }
+
+    /// Does `work` on the GPU if the placement and the memory allow, and else without the rows being there.
+    pub(super) fn on_a_device<T>(
+        &self,
+        job: &Job,
+        rows: &Rows<'_>,
+        request: &Request,
+        filter: Option<&RowSet>,
+        queries: usize,
+        work: impl Fn(&Searching<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let mut searching = Searching {
+            job,
+            index: self,
+            rows,
+            request: *request,
+            filter,
+            resident: None,
+            is_streamed: false,
+        };
+        let [on_cpu, on_gpu] = [Rates::cpu, Rates::gpu]
+            .map(|rates| searching.seconds(queries, &rates(&request.search, self.dim)));
+        let saving = Duration::from_secs_f64((on_cpu - on_gpu).max(0.0));
+        let is_wanted = job.placement() == Placement::Gpu
+            || self.resident.bytes() > 0
+            || self.is_worth_sending(saving);
+        if let Some(stream) = job.place(if is_wanted { saving } else { Duration::ZERO })? {
+            let on_gpu = |resident| {
+                work(&Searching {
+                    resident: Some(resident),
+                    ..searching.clone()
+                })
+            };
+            match self
+                .make_resident(&stream, rows)
+                .and_then(|resident| resident.map(on_gpu).transpose())
+            {
+                Ok(Some(done)) => return Ok(done),
+                Ok(None) => {}
+                Err(error) => give_way(job, error)?,
+            }
+            searching.is_streamed = job.placement() == Placement::Gpu;
+            if !searching.is_streamed || searching.is_named() {
+                job.count_fallback();
+            }
+        }
+        work(&searching)
+    }
+}
+
+impl Queries<'_> {
+    pub(super) fn with_subset<T>(
+        &self,
+        indices: &[usize],
+        work: impl FnOnce(&Queries<'_>) -> T,
+    ) -> T {
+        let order = self.rows.origins(indices.iter().copied());
+        let selves = self
+            .selves
+            .map(|selves| Vec::from_iter(indices.iter().map(|&index| selves[index])));
+        work(&Queries {
+            rows: self.rows.clone().ordered(&order),
+            selves: selves.as_deref(),
+        })
+    }
+}
+
+impl Searching<'_> {
+    fn answer(&self, queries: &Queries<'_>) -> Result<Found> {
+        let count = queries.rows.len();
+        let Some(expected) = self
+            .expected_depth()
+            .filter(|depth| self.scans(count, depth.lists))
+        else {
+            return self.exact(queries);
+        };
+        if count >= LARGE_BATCH || self.index.calibration.is_none() {
+            self.answer_large_batch(queries, expected)
+        } else if let Some(filter) = self.filter {
+            self.answer_by_surplus(queries, filter)
+        } else {
+            let found = self.load(queries)?.scan(expected.lists)?;
+            self.complete(queries, by_clusters(found, expected))
+        }
+    }
+
+    fn answer_large_batch(&self, queries: &Queries<'_>, expected: Depth) -> Result<Found> {
+        if self.resident.is_none() {
+            // Otherwise the sample's thread would make a copy of its own.
+            cpu::columns(self)?;
+        }
+        // The sample is searched while the batch is sent and, on the guess that it is like the rows, scanned.
+        let mut depth = Ok(expected);
+        let guessed = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| depth = self.calibrate(queries, expected));
+            let mut loaded = self.load(queries)?;
+            let is_likely = self.trusts_stored() && expected.lists < self.index.layout.lists();
+            let found = is_likely.then(|| loaded.scan(expected.lists)).transpose()?;
+            Result::<_>::Ok((loaded, found))
+        });
+        let ((mut loaded, found), depth) = (guessed?, depth?);
+        if let Some(found) = found.filter(|_| depth.lists == expected.lists) {
+            return self.complete(queries, by_clusters(found, depth));
+        }
+        if !self.scans(queries.rows.len(), depth.lists) {
+            return loaded.exact().map(by_exact);
+        }
+        let found = match depth.lists < self.index.layout.lists() {
+            true => loaded.scan(depth.lists)?,
+            false => loaded.exact()?,
+        };
+        drop(loaded);
+        self.complete(queries, by_clusters(found, depth))
+    }
+
+    /// The stored calibration knows nothing of a filter, which may take away just a query's neighbourhood.
+    /// But the eligible rows among its nearest of all are found with the recall of that search.
+    fn answer_by_surplus(&self, queries: &Queries<'_>, filter: &RowSet) -> Result<Found> {
+        let Search { k, .. } = self.request.search;
+        let wider = self.surplus().min(self.index.valid.len());
+        let unfiltered = Self {
+            filter: None,
+            request: self.request.with_k(wider),
+            ..self.clone()
+        };
+        let is_cheaper = |depth: &Depth| self.scans(queries.rows.len(), depth.lists);
+        if unfiltered.expected_depth().filter(is_cheaper).is_none() {
+            return self.exact(queries);
+        }
+        let all = unfiltered.answer(queries)?;
+        let mut found = Found::assemble(&all.valid_queries, all.report, |query, matches| {
+            matches.extend(
+                all.matches(query)
+                    .filter(|found| filter.contains(found.row))
+                    .take(k),
+            );
+        });
+        let is_short =
+            |&query: &usize| found.span(query).len() < k && all.span(query).len() == wider;
+        let short = Vec::from_iter((0..found.len()).filter(is_short));
+        self.redo_exactly(queries, &mut found, &short)?;
+        Ok(found)
+    }
+
+    /// How many rows hold k eligible ones, for nearly every query, if the filter is blind to the vectors.
+    fn surplus(&self) -> usize {
+        let (k, share) = (self.request.search.k as f64, self.share());
+        ((k + 3.0 * (k * (1.0 - share)).sqrt() + 2.0) / share) as usize
+    }
+
+    /// Searches exactly for the queries whose lists held fewer than k eligible rows.
+    fn complete(&self, queries: &Queries<'_>, mut found: Found) -> Result<Found> {
+        let Search { k, radius, .. } = self.request.search;
+        if radius == f64::INFINITY && found.rows.len() < found.len() * k {
+            let is_short =
+                |&query: &usize| found.valid_queries[query] && found.span(query).len() < k;
+            let short = Vec::from_iter((0..found.len()).filter(is_short));
+            self.redo_exactly(queries, &mut found, &short)?;
+        }
+        Ok(found)
+    }
+
+    fn redo_exactly(
+        &self,
+        queries: &Queries<'_>,
+        found: &mut Found,
+        which: &[usize],
+    ) -> Result<()> {
+        if !which.is_empty() {
+            found.replace(
+                which,
+                &queries.with_subset(which, |queries| self.exact(queries))?,
+            );
+            found.report.missed *= 1.0 - which.len() as f64 / found.len() as f64;
+            if found.report.by_clusters > 0 {
+                found.report.by_clusters -= which.len();
+                found.report.by_exact += which.len();
+            }
+        }
+        Ok(())
+    }
+
+    fn with_growing_room(&self, queries: &Queries<'_>, room: usize) -> Result<Found> {
+        let k = self.request.search.k;
+        if room >= k || room > MOST_K {
+            return self.answer(queries);
+        }
+        let mut found = Self {
+            request: self.request.with_k(room),
+            ..self.clone()
+        }
+        .answer(queries)?;
+        let full =
+            Vec::from_iter((0..found.len()).filter(|&query| found.span(query).len() == room));
+        if !full.is_empty() {
+            found.replace(
+                &full,
+                &queries.with_subset(&full, |queries| self.with_growing_room(queries, 8 * room))?,
+            );
+        }
+        Ok(found)
+    }
+
+    /// The depth that a sample of the queries needs.
+    fn calibrate(&self, queries: &Queries<'_>, expected: Depth) -> Result<Depth> {
+        let (count, lists, recall) = (
+            queries.rows.len(),
+            self.index.layout.lists(),
+            self.request.recall,
+        );
+        let everything = Depth { lists, recall: 1.0 };
+        if recall == 1.0 {
+            return Ok(everything);
+        }
+        let is_stored = self.index.calibration.is_some();
+        let usual = self.trusts_stored().then_some(expected.lists);
+        let size = match is_stored {
+            true => (count / 8).clamp(128, 256),
+            false => (count / 128).clamp(512, 1024),
+        };
+        // With few neighbours each, more queries are needed for the same error.
+        let size = count.min(size * (8 / self.request.search.k).clamp(1, 4));
+        let shuffle = Shuffle::new(0..count);
+        let sample = Vec::from_iter((0..size).map(|step| shuffle.at(step)));
+        queries.with_subset(&sample, |sample| {
+            // Under a filter, the nearest lists say nothing about the rest.
+            let mut seen = if self.filter.is_some() {
+                lists
+            } else {
+                REFERENCE_DEPTH * expected.lists.max(4)
+            };
+            loop {
+                seen = if 3 * seen < lists { seen } else { lists };
+                let ranks = self.true_ranks(sample, (seen < lists).then_some(seen))?;
+                if ranks.iter().map(Vec::len).sum::<usize>() < LEAST_NEIGHBORS {
+                    return Ok(if is_stored { expected } else { everything });
+                }
+                match batch_depth(&ranks, usual, [seen, lists], recall) {
+                    Some(depth) => return Ok(depth),
+                    None => seen *= 4,
+                }
+            }
+        })
+    }
+
+    /// For each query, the ranks of the lists that hold its neighbours: within `depth` lists, or in all.
+    pub fn true_ranks(&self, queries: &Queries<'_>, depth: Option<usize>) -> Result<Vec<Vec<u32>>> {
+        let homes = self
+            .index
+            .clusters
+            .as_ref()
+            .map_or(&[][..], |clusters| &clusters.homes);
+        let (mut loaded, k) = (self.load(queries)?, self.request.search.k);
+        let found = match depth {
+            Some(depth) => loaded.scan(depth)?,
+            None => loaded.exact()?,
+        };
+        let others = |query: usize| {
+            let own = queries.selves.map(|selves| selves[query]);
+            let rows = found.rows[found.span(query)].iter();
+            rows.filter(move |&&row| Some(row) != own)
+                .take(k - usize::from(own.is_some()))
+        };
+        let mut lists = vec![0; found.len() * k];
+        let each = lists
+            .par_chunks_mut(k)
+            .enumerate()
+            .with_min_len((1 << 16) / k);
+        let counts: Vec<_> = each
+            .map(|(query, lists)| {
+                lists
+                    .iter_mut()
+                    .zip(others(query))
+                    .map(|(list, &row)| *list = homes[row as usize])
+                    .count()
+            })
+            .collect();
+        loaded.rank(&mut lists, k)?;
+        Ok(lists
+            .chunks(k)
+            .zip(counts)
+            .map(|(ranks, count)| ranks[..count].to_vec())
+            .collect())
+    }
+
+    /// The depth that the rows' own calibration gives, or a guess without one. `None` if no scan is allowed.
+    fn expected_depth(&self) -> Option<Depth> {
+        let Request {
+            search,
+            recall,
+            algorithm,
+        } = self.request;
+        let is_allowed =
+            self.is_named() || (algorithm == Algorithm::Auto && recall < 1.0 && !self.is_streamed);
+        let lists = self
+            .index
+            .clusters
+            .as_ref()
+            .filter(|_| is_allowed && search.k <= MOST_K)?
+            .len();
+        let k = (search.k as f64 / self.share()) as usize;
+        Some(match &self.index.calibration {
+            Some(calibration) => calibration.depth(k, recall),
+            None => Depth {
+                lists: (lists / 64 + 4 * k * lists / self.index.valid.len()).clamp(1, lists),
+                recall,
+            },
+        })
+    }
+
+    /// Whether to scan to this depth, and not to search exactly.
+    fn scans(&self, queries: usize, depth: usize) -> bool {
+        let (work, rates) = (self.work(queries), self.rates());
+        self.is_named()
+            || (self.request.search.precision != Precision::Single
+                && work.scan(&rates, depth) < work.exact(&rates))
+    }
+
+    fn seconds(&self, queries: usize, rates: &Rates) -> f64 {
+        let work = self.work(queries);
+        let scan = self
+            .expected_depth()
+            .map_or(f64::INFINITY, |depth| work.scan(rates, depth.lists));
+        scan.min(work.exact(rates))
+    }
+
+    /// Whether the stored calibration holds for queries that are like the rows.
+    fn trusts_stored(&self) -> bool {
+        self.index.calibration.is_some() && self.filter.is_none()
+    }
+
+    fn is_named(&self) -> bool {
+        matches!(self.request.algorithm, Algorithm::Ivf | Algorithm::Cagra)
+    }
+
+    /// The share of the valid rows that are eligible.
+    pub fn share(&self) -> f64 {
+        self.filter.map_or(1.0, |filter| {
+            filter.len() as f64 / self.index.valid.len() as f64
+        })
+    }
+
+    pub fn work(&self, queries: usize) -> Work {
+        Work {
+            queries,
+            rows: self.index.valid.len(),
+            eligible: self.filter.unwrap_or(&self.index.valid).len(),
+            lists: self.index.layout.lists(),
+        }
+    }
+
+    pub fn rates(&self) -> Rates {
+        match self.resident {
+            Some(_) => Rates::gpu(&self.request.search, self.index.dim),
+            None => Rates::cpu(&self.request.search, self.index.dim),
+        }
+    }
+
+    /// Whether half-precision scores find the candidates. Otherwise every row of a list is measured.
+    pub fn is_scored(&self) -> bool {
+        let search = &self.request.search;
+        search.is_product() && search.precision != Precision::Single && self.index.dim <= MOST_DIM
+    }
+
+    fn load<'q>(&'q self, queries: &'q Queries<'q>) -> Result<Box<dyn Loaded + 'q>> {
+        Ok(match &self.resident {
+            Some(resident) => Box::new(gpu::Batch::load(self, resident, queries)?),
+            None => Box::new(cpu::Batch::load(self, queries)?),
+        })
+    }
+
+    fn exact(&self, queries: &Queries<'_>) -> Result<Found> {
+        self.load(queries)?.exact().map(by_exact)
+    }
+
+    /// The exact answer, if the index's own operand is of no use for it.
+    pub fn unprepared_exact(&self, queries: &Queries<'_>) -> Option<Result<Found>> {
+        let is_compacted_on_cpu =
+            self.resident.is_none() && self.work(queries.rows.len()).compacts(&self.rates());
+        let is_prepared = self.is_scored()
+            && self.request.search.k <= MOST_K
+            && !self.is_streamed
+            && !is_compacted_on_cpu;
+        let mirror = self
+            .resident
+            .as_deref()
+            .filter(|_| self.rows.is_table())
+            .map(Resident::raw);
+        (!is_prepared).then(|| {
+            search_plainly(
+                self.job,
+                self.rows,
+                mirror,
+                &queries.rows,
+                self.request.search,
+                self.filter,
+            )
+        })
+    }
+}
+
+fn by_clusters(found: Found, depth: Depth) -> Found {
+    let report = Report {
+        by_clusters: found.len(),
+        missed: 1.0 - depth.recall,
+        ..Report::default()
+    };
+    Found { report, ..found }
+}
+
+fn by_exact(found: Found) -> Found {
+    let report = Report {
+        by_exact: found.len(),
+        ..Report::default()
+    };
+    Found { report, ..found }
+}
+
+/// The exact search of rows that have no index for the metric, or of those among them in `filter`.
+pub(super) fn search_plainly(
+    job: &Job,
+    rows: &Rows<'_>,
+    mirror: Option<&Mirror>,
+    queries: &Rows<'_>,
+    search: Search,
+    filter: Option<&RowSet>,
+) -> Result<Found> {
+    let eligible = filter.map(RowSet::to_vec);
+    let order = eligible
+        .as_ref()
+        .map(|eligible| rows.origins(eligible.iter().map(|&row| row as usize)));
+    let rows = rows.mirrored(mirror);
+    let rows = match &order {
+        Some(order) => rows.ordered(order),
+        None => rows,
+    };
+    let mut lists = Searcher::new(job, rows, search)?.search_all(queries)?;
+    if let Some(eligible) = eligible {
+        let renumber = |found: &mut Match| found.row = eligible[found.row] as usize;
+        lists.iter_mut().flatten().for_each(renumber);
+    }
+    Ok(by_exact(Found::from_lists(
+        &lists,
+        &queries.validate(search.metric, None)?,
+    )))
+}
