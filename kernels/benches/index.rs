@@ -3,7 +3,7 @@
 //!
 //! Arguments: files of raw `f32` for the rows and the queries, the dimension, and then any number of cases.
 //! A case is `build` or `search` or `graph`, and then settings that differ from the defaults, as in
-//! `search,k=1000,recall=0.99,queries=1,pass=0.01,threads=64,algorithm=ivf,device=cpu`. A search uses the last
+//! `search,k=1000,recall=0.99,queries=1,pass=0.01,threads=64,algorithm=cagra,blocks=8,device=cpu`. A search uses the last
 //! segment that was built, and its `metric`.
 
 use std::collections::HashMap;
@@ -145,6 +145,7 @@ fn time_search(
         recall: case.text("recall", "0.95").parse()?,
         algorithm: case.algorithm()?,
     };
+    segment.set_walk_blocks(case.text("blocks", "0").parse()?);
     let (pass, mut rng): (f64, _) = (case.text("pass", "1").parse()?, StdRng::seed_from_u64(0));
     let eligible = Vec::from_iter((0..segment.len() as u32).filter(|_| rng.random_bool(pass)));
     let mut bitmap = vec![0u8; segment.len().div_ceil(8)];

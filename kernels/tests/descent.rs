@@ -79,6 +79,7 @@ fn meets_the_recall(job: &Job) {
     ] {
         let report = meets(job, &descent(metric, 16, wanted), &dense(values, 24));
         assert!(report.seeded < 0.8 * 3000.0, "the seeds did the work");
+        assert!(report.rounds < 10, "{report:?}");
     }
 }
 

@@ -33,9 +33,9 @@ pub fn add(suite: &mut Suite) {
     suite.on_gpu("index::a_small_memory_limit", a_small_memory_limit);
 }
 
-struct Table<T> {
-    values: Vec<T>,
-    dim: usize,
+pub struct Table<T> {
+    pub values: Vec<T>,
+    pub dim: usize,
 }
 
 impl<T: Send + Sync> Source for Table<T>
@@ -49,25 +49,25 @@ where
 }
 
 /// A segment beside its rows.
-struct Indexed {
-    source: Arc<dyn Source>,
-    segment: Segment,
+pub struct Indexed {
+    pub source: Arc<dyn Source>,
+    pub segment: Segment,
 }
 
-fn table(values: Vec<f64>, dim: usize) -> Arc<dyn Source> {
+pub fn table(values: Vec<f64>, dim: usize) -> Arc<dyn Source> {
     Arc::new(Table { values, dim })
 }
 
-fn dense(values: &[f64], dim: usize) -> Rows<'_> {
+pub fn dense(values: &[f64], dim: usize) -> Rows<'_> {
     Rows::new([Vectors::dense(values, dim)])
 }
 
-fn line(rows: usize) -> Arc<dyn Source> {
+pub fn line(rows: usize) -> Arc<dyn Source> {
     table((0..rows).flat_map(|row| [row as f64, 0.0]).collect(), 2)
 }
 
 /// Points on a curved surface of 6 dimensions.
-fn surface(seed: u64, rows: usize, dim: usize) -> Vec<f64> {
+pub fn surface(seed: u64, rows: usize, dim: usize) -> Vec<f64> {
     let lift = generate(99, dim, 6, PLAIN);
     let value = |point: &[f64], axis: &[f64]| {
         (0.4 * point.iter().zip(axis).map(|(a, b)| a * b).sum::<f64>() + axis[0]).cos()
@@ -79,7 +79,7 @@ fn surface(seed: u64, rows: usize, dim: usize) -> Vec<f64> {
         .collect()
 }
 
-fn bitmap(rows: usize, passes: impl Fn(usize) -> bool) -> Vec<u8> {
+pub fn bitmap(rows: usize, passes: impl Fn(usize) -> bool) -> Vec<u8> {
     let mut bits = vec![0; rows.div_ceil(8)];
     (0..rows)
         .filter(|&row| passes(row))
@@ -87,7 +87,7 @@ fn bitmap(rows: usize, passes: impl Fn(usize) -> bool) -> Vec<u8> {
     bits
 }
 
-fn request(metric: Metric, k: usize, recall: f64, algorithm: Algorithm) -> Request {
+pub fn request(metric: Metric, k: usize, recall: f64, algorithm: Algorithm) -> Request {
     Request {
         search: Search::nearest(metric, k),
         recall,
@@ -96,14 +96,14 @@ fn request(metric: Metric, k: usize, recall: f64, algorithm: Algorithm) -> Reque
 }
 
 impl Indexed {
-    fn new(job: &Job, source: Arc<dyn Source>, metric: Metric, algorithm: Algorithm) -> Self {
+    pub fn new(job: &Job, source: Arc<dyn Source>, metric: Metric, algorithm: Algorithm) -> Self {
         Self {
             segment: Segment::build(job, Arc::clone(&source), metric, algorithm).unwrap(),
             source,
         }
     }
 
-    fn search(
+    pub fn search(
         &self,
         job: &Job,
         queries: &Rows<'_>,
@@ -188,7 +188,7 @@ impl Indexed {
             .reduce(|| [0, 0], |a, b| [a[0] + b[0], a[1] + b[1]])
     }
 
-    fn recall(
+    pub fn recall(
         &self,
         job: &Job,
         queries: &Rows<'_>,
@@ -208,7 +208,7 @@ impl Indexed {
     }
 
     /// The recall of queries that are asked a few at a time.
-    fn recall_of_few(
+    pub fn recall_of_few(
         &self,
         job: &Job,
         values: &[f64],
@@ -560,7 +560,7 @@ fn recall_under_filters(job: &Job) {
 }
 
 /// 64 rows in two clumps, with the arrays that the first release wrote for them.
-fn stored_sample() -> (Arc<dyn Source>, Arrays) {
+pub fn stored_sample() -> (Arc<dyn Source>, Arrays) {
     let values = (0..64)
         .map(|row| f64::from(row % 32 + row / 32 * 100))
         .collect();

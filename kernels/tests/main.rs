@@ -10,6 +10,7 @@ mod index;
 mod neighbors;
 mod product;
 mod suite;
+mod walk;
 
 use suite::Suite;
 
@@ -25,5 +26,6 @@ fn main() {
     index::add(&mut suite);
     neighbors::add(&mut suite);
     product::add(&mut suite);
+    walk::add(&mut suite);
     suite.run();
 }

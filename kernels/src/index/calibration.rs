@@ -11,8 +11,8 @@ pub(super) const LADDER: [usize; 12] = [1, 2, 3, 5, 10, 20, 35, 60, 100, 200, 50
 /// The rows that stand in for queries. At k = 10 the standard error of a recall of 0.95 is then 0.002.
 const MOST_SAMPLES: usize = 2048;
 /// How far a batch may fall short of its recall, and how many standard errors must fit in that.
-const TOLERANCE: f64 = 0.01;
-const ERRORS: f64 = 2.5;
+pub(super) const TOLERANCE: f64 = 0.01;
+pub(super) const ERRORS: f64 = 2.5;
 
 /// A number of lists to probe, and the recall expected of it.
 #[derive(Debug, Clone, Copy, PartialEq)]

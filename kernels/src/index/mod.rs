@@ -22,6 +22,7 @@ mod plan;
 mod prepared;
 mod segment;
 mod stored;
+mod walk;
 
 pub use cost::building_pays;
 pub use found::{Found, Report};

@@ -10,6 +10,7 @@ use super::cost::{Rates, Work};
 use super::filter::RowSet;
 use super::gpu::Resident;
 use super::prepared::{Index, give_way};
+use super::walk::Walk;
 use super::{Algorithm, Found, Report, Request, cpu, gpu};
 use crate::Result;
 use crate::device::{Job, Placement};
@@ -17,7 +18,7 @@ use crate::neighbors::bound::MOST_DIM;
 use crate::neighbors::{Match, Mirror, Precision, Rows, Search, Searcher, Shuffle};
 
 /// A batch of this many queries is calibrated on a sample of them.
-const LARGE_BATCH: usize = 256;
+pub(super) const LARGE_BATCH: usize = 256;
 /// A sample's true neighbours are first looked for this many times as deep as the search is expected to go.
 const REFERENCE_DEPTH: usize = 5;
 /// A sample with fewer neighbours, as under a small radius, is too rough to choose by.
@@ -42,6 +43,8 @@ pub(super) trait Loaded: Send {
     fn exact(&mut self) -> Result<Found>;
     /// Replaces `each` lists for every query by the number of lists that it probes before them.
     fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()>;
+    /// The nearest eligible rows that a walk finds, and the queries for which it found too few.
+    fn walk(&mut self, walk: &Walk<'_>) -> Result<(Found, Vec<usize>)>;
 }
 
 /// A request on its device.
@@ -56,7 +59,7 @@ pub(super) struct Searching<'a> {
     /// `None` on the CPU.
     pub resident: Option<Arc<Resident>>,
     /// Whether exact searches go to the GPU block by block, as the rows do not fit there.
-    is_streamed: bool,
+    pub is_streamed: bool,
 }
 
 impl Index {
@@ -72,6 +75,9 @@ impl Index {
         let filter = filter.filter(|filter| filter.len() < self.valid.len());
         let mut request = request.with_k(request.search.k.min(filter.unwrap_or(&self.valid).len()));
         request.search.metric = self.metric;
+        if request.algorithm == Algorithm::Cagra && request.recall < 1.0 {
+            self.build_graph(job, rows)?;
+        }
         self.on_a_device(
             job,
             rows,
@@ -175,6 +181,9 @@ impl Queries<'_> {
 
 impl Searching<'_> {
     fn answer(&self, queries: &Queries<'_>) -> Result<Found> {
+        if let Some(found) = self.answer_by_walk(queries)? {
+            return Ok(found);
+        }
         let count = queries.rows.len();
         let Some(expected) = self
             .expected_depth()
@@ -251,7 +260,7 @@ impl Searching<'_> {
     }
 
     /// How many rows hold k eligible ones, for nearly every query, if the filter is blind to the vectors.
-    fn surplus(&self) -> usize {
+    pub fn surplus(&self) -> usize {
         let (k, share) = (self.request.search.k as f64, self.share());
         ((k + 3.0 * (k * (1.0 - share)).sqrt() + 2.0) / share) as usize
     }
@@ -268,7 +277,7 @@ impl Searching<'_> {
         Ok(found)
     }
 
-    fn redo_exactly(
+    pub fn redo_exactly(
         &self,
         queries: &Queries<'_>,
         found: &mut Found,
@@ -424,7 +433,7 @@ impl Searching<'_> {
                 && work.scan(&rates, depth) < work.exact(&rates))
     }
 
-    fn seconds(&self, queries: usize, rates: &Rates) -> f64 {
+    pub fn seconds(&self, queries: usize, rates: &Rates) -> f64 {
         let work = self.work(queries);
         let scan = self
             .expected_depth()
@@ -470,14 +479,14 @@ impl Searching<'_> {
         search.is_product() && search.precision != Precision::Single && self.index.dim <= MOST_DIM
     }
 
-    fn load<'q>(&'q self, queries: &'q Queries<'q>) -> Result<Box<dyn Loaded + 'q>> {
+    pub fn load<'q>(&'q self, queries: &'q Queries<'q>) -> Result<Box<dyn Loaded + 'q>> {
         Ok(match &self.resident {
             Some(resident) => Box::new(gpu::Batch::load(self, resident, queries)?),
             None => Box::new(cpu::Batch::load(self, queries)?),
         })
     }
 
-    fn exact(&self, queries: &Queries<'_>) -> Result<Found> {
+    pub fn exact(&self, queries: &Queries<'_>) -> Result<Found> {
         self.load(queries)?.exact().map(by_exact)
     }
 

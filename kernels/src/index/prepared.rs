@@ -1,6 +1,6 @@
 //! All that is derived from a set of rows, and its forms on each device.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::gpu::{self, Resident};
 use super::kmeans::Kmeans;
 use super::layout::Layout;
 use super::plan::{Queries, Searching};
+use super::walk::Graph;
 use super::{Algorithm, Request, cpu};
 use crate::device::{Job, Kept, Stream};
 use crate::distance::Metric;
@@ -33,6 +34,10 @@ pub(crate) struct Index {
     pub(super) clusters: Option<Clusters>,
     pub(super) calibration: Option<Calibration>,
     pub(super) layout: Layout,
+    pub(super) graph: OnceLock<Graph>,
+    pub(super) linking: Mutex<()>,
+    /// The blocks that walk for each query, or zero to choose.
+    pub(super) walk_blocks: AtomicUsize,
     pub(super) resident: Kept<Resident>,
     /// After an eviction, the nanoseconds that the GPU must seem to save before the rows are sent again.
     debt: AtomicU64,
@@ -148,6 +153,9 @@ impl Index {
             frame,
             clusters,
             calibration: None,
+            graph: OnceLock::new(),
+            linking: Mutex::new(()),
+            walk_blocks: AtomicUsize::new(0),
             resident: Kept::default(),
             debt: AtomicU64::new(0),
             cpu_columns: OnceLock::new(),

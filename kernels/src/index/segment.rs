@@ -1,6 +1,7 @@
 //! An immutable set of rows, and what is derived from them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::clusters::Clusters;
 use super::filter::RowSet;
@@ -53,6 +54,9 @@ impl Segment {
         let mut index = Index::build(job, &rows, metric, algorithm)?;
         if let Some(index) = &mut index {
             index.calibrate(job, &rows)?;
+            if algorithm == Algorithm::Cagra {
+                index.build_graph(job, &rows)?;
+            }
         }
         Ok(Self {
             len: rows.len(),
@@ -91,6 +95,14 @@ impl Segment {
         self.metric
     }
 
+    /// Gives each query of a walk on the GPU this many blocks, for tests and benchmarks. Answers do not
+    /// depend on it. Zero, the default, chooses by the size of the search.
+    pub fn set_walk_blocks(&self, blocks: usize) {
+        if let Some(index) = &self.index {
+            index.walk_blocks.store(blocks, Relaxed);
+        }
+    }
+
     pub fn info(&self) -> Info {
         let Some(index) = &self.index else {
             return Info {
@@ -99,13 +111,14 @@ impl Segment {
                 ..Info::default()
             };
         };
+        let links = (index.graph.get()).map_or((0, 0), |graph| graph.links.bytes());
         Info {
             rows: self.len,
             invalid_rows: self.len - index.valid.len(),
             dim: Some(index.dim),
             clusters: index.clusters.as_ref().map_or(0, Clusters::len),
-            host_bytes: index.host_bytes(),
-            device_bytes: index.resident.bytes(),
+            host_bytes: index.host_bytes() + links.0,
+            device_bytes: index.resident.bytes() + links.1,
         }
     }
 

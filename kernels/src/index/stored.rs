@@ -8,6 +8,8 @@
 //! | `biases` | f32 | what each centre adds to its product with a query |
 //! | `homes` | u32 | each row's cluster, or 2³² − 1 if the row is invalid |
 //! | `recall` | f32 | for each of the first few k of [`LADDER`], the recall at every depth |
+//! | `links` | u32 | if there is a graph, the 32 rows that each row links to |
+//! | `walk` | f32 | 1 if walks must not score halves, or 0; then for each size of list, the recall at every k of [`LADDER`] |
 
 use std::collections::BTreeMap;
 
@@ -19,6 +21,7 @@ use super::calibration::{Calibration, LADDER};
 use super::clusters::{Clusters, image_metric};
 use super::layout::{NONE, sizes};
 use super::prepared::survey;
+use super::walk::{DEGREE, Graph, Links, Sizes};
 use crate::distance::Metric;
 use crate::neighbors::Rows;
 use crate::neighbors::bound::Frame;
@@ -37,7 +40,7 @@ pub(super) fn write(index: &Index) -> Arrays {
     let (Some(clusters), Some(calibration)) = (&index.clusters, &index.calibration) else {
         return Arrays::new();
     };
-    Arrays::from([
+    let mut arrays = Arrays::from([
         array("header", &[VERSION, calibration.samples as u64]),
         array(
             "frame",
@@ -47,7 +50,13 @@ pub(super) fn write(index: &Index) -> Arrays {
         array("biases", &clusters.biases),
         array("homes", &clusters.homes),
         array("recall", &calibration.curves.concat()),
-    ])
+    ]);
+    if let Some(Graph { links, sizes }) = index.graph.get() {
+        let walk = [&[f32::from(links.is_blurred)], sizes.recalls.as_flattened()];
+        let links = links.by_row(&index.layout, clusters.homes.len());
+        arrays.extend([array("links", &links), array("walk", &walk.concat())]);
+    }
+    arrays
 }
 
 pub(super) fn read(rows: &Rows<'_>, metric: Metric, arrays: &Arrays) -> Result<Option<Index>> {
@@ -117,7 +126,24 @@ pub(super) fn read(rows: &Rows<'_>, metric: Metric, arrays: &Arrays) -> Result<O
         samples: *samples as usize,
         curves: recall.chunks(lists).map(<[f32]>::to_vec).collect(),
     });
+    if arrays.contains_key("links") || arrays.contains_key("walk") {
+        index.graph = read_graph(&index, rows.len(), arrays)?.into();
+    }
     Ok(Some(index))
+}
+
+fn read_graph(index: &Index, rows: usize, arrays: &Arrays) -> Result<Graph> {
+    let walk = array(arrays, "walk", |walk: &[f32]| {
+        walk.len() % LADDER.len() == 1 && [0.0, 1.0].contains(&walk[0])
+    })?;
+    let links = array(arrays, "links", |links: &[[u32; DEGREE]]| {
+        links.len() == rows
+    })?;
+    Ok(Graph {
+        links: Links::from_rows(&index.layout, &links, walk[0] == 1.0)
+            .ok_or_else(|| misfit("links"))?,
+        sizes: Sizes::new(walk[1..].as_chunks().0.to_vec()).ok_or_else(|| misfit("walk"))?,
+    })
 }
 
 fn array<T: Pod>(arrays: &Arrays, name: &str, fits: impl Fn(&[T]) -> bool) -> Result<Vec<T>> {

@@ -47,7 +47,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Rows;
+use half::f16;
+
+use super::{Match, Rows};
 use crate::distance::{Embedding, Metric};
 use crate::vectors::Values;
 
@@ -108,9 +110,24 @@ impl Frame {
         self.centre.fill(0.0);
     }
 
-    /// Whether the metric grows with the distance of two images.
-    pub fn is_euclidean(&self) -> bool {
-        self.embedding.is_some()
+    /// Whether halves are too coarse to choose a row's `nearest` others. Rounding moves a row by up to 2⁻¹¹
+    /// of its norm. At `MOST_NORM` times the last one's distance, that swaps about 3% of them.
+    pub fn blurs(&self, metric: Metric, row: Values<'_>, nearest: &[Match]) -> bool {
+        const MOST_NORM: f64 = 64.0;
+        let (Some(first), Some(last)) = (nearest.first(), nearest.last()) else {
+            return false;
+        };
+        let mut image = vec![0.0; row.len()];
+        self.embed(row, &mut image);
+        let values = image.iter().zip(&self.centre);
+        let squares = values.map(|(value, centre)| ((value - centre) * self.scale).powi(2));
+        let norm = squares.sum::<f64>().sqrt();
+        let reach = match metric {
+            // A product's error is relative to both norms, and what matters is the spread of the list.
+            Metric::Dot => (last.distance - first.distance) * self.scale * self.scale / norm,
+            _ => self.reach(last.distance),
+        };
+        norm > f16::MAX.to_f64() || (reach > 0.0 && norm > MOST_NORM * reach)
     }
 
     /// Writes the image of a valid row.

@@ -47,7 +47,7 @@ extern "C" __global__ void merge(State state, const float* norms) {
     if (rank >= state.width) return;
     if (moved) list[rank] = key;
     if (key != EMPTY) note(key);
-    if (rank == state.width - 1) words[0] = key == EMPTY ? 0x7f800000 : __float_as_uint(from_ordered_key(key >> 32));
+    if (rank == state.width - 1) words[0] = key == EMPTY ? 0x7f800000 : __float_as_uint(from_ordered_key(u32(key >> 32)));
   };
   u32 ranks[INBOX / WARP];
 #pragma unroll

@@ -223,7 +223,8 @@ impl Descent<'_> {
         }
         let is_half = match self.search.precision {
             Precision::Auto if self.has_gpu() => {
-                truth.share_blurred(&frame, rows.all) <= (1.0 - self.recall) / 4.0
+                truth.share_blurred(self.search.metric, &frame, rows.all)
+                    <= (1.0 - self.recall) / 4.0
             }
             precision => precision == Precision::Half,
         };

@@ -7,10 +7,13 @@ use crate::Result;
 use crate::device::Job;
 use crate::distance::Metric;
 use crate::graph::scan::Subset;
-use crate::neighbors::{Group, Precision, Search, Searcher, Shuffle};
+use crate::index::{Algorithm, Index, Queries, Request};
+use crate::neighbors::{Search, Shuffle, pieces};
 
 /// The clusters that a row is scanned in.
 const DEPTH: usize = 3;
+/// The rows whose centres are found at a time, with their scratch.
+const RUN_BYTES: usize = 256 << 20;
 
 /// The rows' order as points, and then other orders of those points. Runs of each are scanned.
 pub(super) struct Seeds {
@@ -68,20 +71,26 @@ pub(super) fn nearest(
     rows: &Subset<'_>,
     depth: usize,
 ) -> Result<Vec<u32>> {
-    let everything = [Group {
-        queries: 0..rows.len(),
-        rows: 0..centres.len(),
-    }];
-    let search = Search {
-        precision: Precision::Half,
-        ..Search::nearest(metric, depth)
+    let (centres, rows) = (centres.rows(), rows.rows());
+    let request = Request {
+        search: Search::nearest(metric, depth),
+        recall: 1.0,
+        algorithm: Algorithm::Exact,
     };
-    let (mut searcher, rows) = (Searcher::new(job, centres.rows(), search)?, rows.rows());
     let mut nearest = Vec::with_capacity(rows.len() * depth);
-    while nearest.len() < rows.len() * depth {
-        let found = searcher.search(&rows, &everything, nearest.len() / depth)?;
-        let lists = found.matches.into_par_iter().flatten_iter();
-        nearest.par_extend(lists.map(|found| found.row as u32));
+    let Some(index) = Index::build(job, &centres, metric, request.algorithm)? else {
+        return Ok(nearest);
+    };
+    let room = (job.budget().limit()).map_or(RUN_BYTES, |limit| RUN_BYTES.min(limit / 8));
+    for run in pieces(
+        0..rows.len(),
+        (room / (centres.row(0).bytes().len() + 512)).max(1),
+    ) {
+        let queries = Queries {
+            rows: rows.slice(run),
+            selves: None,
+        };
+        nearest.extend(index.search(job, &centres, &queries, &request, None)?.rows);
     }
     Ok(nearest)
 }

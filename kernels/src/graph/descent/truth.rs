@@ -4,15 +4,12 @@ use super::SHORT;
 use super::seeds::sample;
 use crate::Result;
 use crate::device::Job;
+use crate::distance::Metric;
 use crate::graph::scan::Subset;
 use crate::neighbors::{Frame, Match, Precision, Rows, Search};
 
 /// The estimate's standard error is then about 0.003 at a recall of 0.95.
 const SAMPLE_ROWS: usize = 1024;
-/// Rounding a row to halves moves it by up to 2⁻¹¹ of its norm. At this many times the distance of its
-/// last neighbour, that swaps about 3% of a list's end, which the spare places of the list absorb.
-const MOST_NORM: f64 = 64.0;
-const MOST_HALF: f64 = 65504.0;
 
 pub(super) struct Truth {
     /// Each sampled row's number, and its k nearest others.
@@ -54,20 +51,9 @@ impl Truth {
     }
 
     /// The share of rows whose neighbours half precision may not tell apart.
-    pub fn share_blurred(&self, frame: &Frame, rows: &Rows<'_>) -> f64 {
-        let mut image = vec![0.0; frame.centre.len()];
-        let blurred = self.lists.iter().filter(|(source, list)| {
-            frame.embed(rows.row(*source as usize), &mut image);
-            let values = image.iter().zip(&frame.centre);
-            let squares = values.map(|(value, centre)| ((value - centre) * frame.scale).powi(2));
-            let (norm, last) = (squares.sum::<f64>().sqrt(), list[list.len() - 1].distance);
-            let reach = match frame.is_euclidean() {
-                true => frame.reach(last),
-                // A product's error is relative to the norms, and what matters is the spread of the list.
-                false => (last - list[0].distance) * frame.scale * frame.scale / norm,
-            };
-            norm > MOST_HALF || (reach > 0.0 && norm > MOST_NORM * reach)
-        });
+    pub fn share_blurred(&self, metric: Metric, frame: &Frame, rows: &Rows<'_>) -> f64 {
+        let blurred = (self.lists.iter())
+            .filter(|(source, list)| frame.blurs(metric, rows.row(*source as usize), list));
         blurred.count() as f64 / self.lists.len() as f64
     }
 }

@@ -14,6 +14,7 @@ pub(super) use panels::Panels;
 
 use super::layout::NONE;
 use super::plan::{Loaded, Queries, Searching};
+use super::walk::{Walk, Walker};
 use super::{Found, Index};
 use crate::Result;
 use crate::distance::Metric;
@@ -245,6 +246,39 @@ impl Loaded for Batch<'_> {
             let tasks = shares.flat_map(|queries| (0..lists).map(move |list| (list, queries)));
             self.run(batch, sieve, &Vec::from_iter(tasks))
         })
+    }
+
+    fn walk(&mut self, walk: &Walk<'_>) -> Result<(Found, Vec<usize>)> {
+        let (searching, queries) = (self.searching, &self.queries.rows);
+        let depth = walk.depth(searching.index.layout.lists());
+        let mut starts = vec![0; self.valid.len() * depth];
+        self.in_chunks(1, |first, batch, sieve| {
+            let starts = &mut starts[first * depth..][..batch.queries.len() * depth];
+            self.with_centres(
+                sieve,
+                starts,
+                depth,
+                |scores, centres, place, query, starts| {
+                    if self.valid[first + query] {
+                        let lists = scores.nearest(centres, place, sieve.weight(query), depth);
+                        (starts.iter_mut().zip(lists)).for_each(|(start, list)| *start = list);
+                    }
+                },
+            )
+        })?;
+        let each = starts.par_chunks(depth).enumerate();
+        let walked = each.map_init(Walker::default, |walker, (query, starts)| {
+            match self.valid[query] {
+                true => walker.walk(searching, walk, (query, queries.row(query)), starts),
+                false => Ok(Some(Vec::new())),
+            }
+        });
+        let lists: Vec<_> = walked.collect::<Result<_>>()?;
+        let short = (0..lists.len())
+            .filter(|&query| lists[query].is_none())
+            .collect();
+        let lists = Vec::from_iter(lists.into_iter().map(Option::unwrap_or_default));
+        Ok((Found::from_lists(&lists, &self.valid), short))
     }
 
     fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()> {

@@ -4,14 +4,17 @@ use std::ops::Range;
 
 use super::programs::{INVALID, Kernels, OVERFLOWED, Variant};
 use super::stages::{Chunk, Probes, Target};
+use super::walk::Operands;
 use super::{Columns, Resident, THREADS, WARP};
 use crate::Result;
 use crate::device::{Buffer, DevicePtr, Launch, Stream};
 use crate::index::layout::Layout;
 use crate::index::plan::{Loaded, Queries, Searching};
+use crate::index::walk::Walk;
 use crate::index::{Found, Report};
 use crate::neighbors::pieces;
 use crate::primitives::product::{HalfMatrix, TILE_ROWS};
+use crate::vectors::Element;
 
 /// The most that a chunk's scores and tables may take. Each chunk reads the lists again.
 const SCRATCH_BYTES: usize = 5 << 29;
@@ -134,6 +137,11 @@ impl<'a> Batch<'a> {
 
     pub(super) fn thresholds(&self, query: usize) -> DevicePtr {
         self.limits.at(self.halves.padded_rows() + query)
+    }
+
+    /// The types of the queries and of the rows.
+    pub(super) fn elements(&self) -> [Element; 2] {
+        [self.queries.rows.element(), self.resident.packer.element]
     }
 
     fn len(&self) -> usize {
@@ -398,6 +406,33 @@ impl Loaded for Batch<'_> {
                 }
             }
         })
+    }
+
+    fn walk(&mut self, walk: &Walk<'_>) -> Result<(Found, Vec<usize>)> {
+        let Some(centres) = &self.resident.centres else {
+            return Ok((self.exact()?, Vec::new()));
+        };
+        let links = walk.links.on_device(&self.stream)?;
+        let found = self.finish(|batch| {
+            let hidden = walk.hidden.map(|hidden| batch.stream.upload(hidden));
+            let (masked, hidden) = (batch.masked_biases()?, hidden.transpose()?);
+            let operands = Operands {
+                centres,
+                links: &links,
+                masked: masked.as_ref(),
+                hidden: hidden.as_ref(),
+            };
+            let len = batch.chunk_len(
+                centres.operand.biases.bytes() + 8 * walk.window + 256,
+                usize::MAX,
+            );
+            batch.in_chunks(len, |chunk, answer| chunk.walk(walk, &operands, answer))
+        });
+        if self.is_busy {
+            // The links may now be evicted, and are freed in the order of their own stream.
+            links.stream().wait_for(&self.stream)?;
+        }
+        found
     }
 
     fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()> {

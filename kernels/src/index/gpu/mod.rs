@@ -4,6 +4,7 @@ mod batch;
 mod kmeans;
 mod programs;
 mod stages;
+mod walk;
 
 use parking_lot::Mutex;
 

@@ -6,6 +6,7 @@ use crate::distance::Metric;
 use crate::distance::gpu::{METRICS_HEADER, PAIR_HEADER};
 use crate::index::clusters::image_metric;
 use crate::index::kmeans::{CROWDED, DRAWS, NUDGE, STARVED};
+use crate::index::walk;
 use crate::neighbors::bound::QUERY_SIZE;
 use crate::neighbors::gpu::{
     BOUND_HEADER, CANDIDATES_HEADER, PACKING_HEADER, SELECT_HEADER, lanes,
@@ -24,7 +25,7 @@ static PROBE: Source = source("index_probe", include_str!("probe.cu"));
 static SCORE: Source = source("index_score", include_str!("score.cu"));
 static FINISH: Source = source("index_finish", include_str!("finish.cu"));
 
-const fn source(name: &'static str, code: &'static str) -> Source {
+pub(super) const fn source(name: &'static str, code: &'static str) -> Source {
     Source {
         name,
         code,
@@ -134,5 +135,10 @@ pub(crate) fn programs() -> Vec<Program> {
     let mut programs = vec![kmeans(), pack(Metric::Kl, Element::U8)];
     programs.extend(variant(Metric::Cosine, Element::F16, 100).programs());
     programs.extend(variant(Metric::Dot, Element::F64, 1000).programs());
+    programs.extend(walk::programs());
+    programs.extend([
+        super::walk::program(Metric::Dot, [Element::F32; 2], true, false),
+        super::walk::program(Metric::BitHamming, [Element::U8; 2], false, true),
+    ]);
     programs
 }

@@ -324,7 +324,7 @@ impl Chunk<'_> {
                 ],
             )
         }?;
-        self.finish(target, Lists::zeroed(), candidates, Some(answer))
+        self.finish_listed(target, candidates, answer)
     }
 
     /// Replaces `each` lists for every query by their ranks.
@@ -351,6 +351,46 @@ impl Chunk<'_> {
             )
         }?;
         stream.download_into(&ranks, 0, lists)
+    }
+
+    /// Lists each query's `depth` nearest lists, in any order. They last as long as the buffer.
+    pub fn nearest_lists(
+        &self,
+        centres: &Centres,
+        depth: usize,
+    ) -> Result<(Buffer<u8>, DevicePtr)> {
+        let (count, null) = (self.queries.len(), DevicePtr::default());
+        let (scratch, [keys, chosen]) =
+            self.carve([count * centres.operand.biases.bytes(), 4 * count * depth])?;
+        let (stride, total) = (self.score_centres(centres, keys)?, centres.count as u32);
+        assert!((1..=centres.count).contains(&depth));
+        // SAFETY: there is a block for each query, with its keys, and room for its probes.
+        unsafe {
+            self.batch.stream.launch(
+                self.batch.kernels.select_probes,
+                Launch::new(count, 128),
+                &[
+                    &keys,
+                    &total,
+                    &stride,
+                    &(depth as u32),
+                    &chosen,
+                    &null,
+                    &null,
+                ],
+            )
+        }?;
+        Ok((scratch, chosen))
+    }
+
+    /// Writes the best of each query's candidates to `answer`.
+    pub fn finish_listed(
+        &self,
+        target: Target<'_>,
+        listed: CandidatesArgument,
+        answer: &Buffer<u32>,
+    ) -> Result<()> {
+        self.finish(target, Lists::zeroed(), listed, Some(answer))
     }
 
     /// Writes a key for each query and padded centre, and returns how many a query has.
