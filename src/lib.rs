@@ -8,23 +8,32 @@
 //!
 //! Registering touches no GPU, and every function also runs on the CPU. [`CudaOptions`] holds the
 //! `cuda.*` settings, and [`sql_reference`] describes the functions.
+//!
+//! Without SQL, [`expr_fn`] builds calls to the functions, and [`DataFrameExt`] joins and searches.
 
 #![deny(unsafe_code)]
 
 mod boosting;
 mod config;
+mod dataframe;
 mod distance;
 mod execution;
+pub mod expr_fn;
+pub mod files;
 mod graph;
 mod neighbors;
 mod percentile;
 mod planner;
 mod reference;
+pub mod script;
 mod session;
+#[cfg(feature = "slt")]
+pub mod slt;
 mod status;
 mod vector;
 
 pub use config::{CudaOptions, parse_size};
+pub use dataframe::{DataFrameExt, NeighborOptions};
 pub use datafusion_cuda_kernels::device::Placement;
 pub use reference::sql_reference;
 pub use session::{SessionStateBuilderExt, register, session_context};

@@ -2,12 +2,14 @@
 
 mod boosting;
 mod distance;
+mod embedding;
 mod neighbors;
 mod percentile;
 mod session;
 mod shell;
 mod sql;
 mod suite;
+mod tpch;
 
 use suite::Suite;
 
@@ -18,6 +20,8 @@ fn main() {
     neighbors::add(&mut suite);
     boosting::add(&mut suite);
     session::add(&mut suite);
+    embedding::add(&mut suite);
+    tpch::add(&mut suite);
     shell::add(&mut suite);
     sql::add(&mut suite);
     suite.run();

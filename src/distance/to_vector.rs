@@ -20,6 +20,8 @@ use crate::vector::check_type;
 const NAME: &str = "to_vector";
 /// The characters of bad text that an error repeats.
 const QUOTED_CHARS: usize = 40;
+/// Of JSON and lists, of Python's tuples, and of PostgreSQL's arrays.
+const BRACKETS: [(char, char); 3] = [('[', ']'), ('(', ')'), ('{', '}')];
 
 static DOCUMENTATION: LazyLock<Documentation> = LazyLock::new(|| {
     let description = "Converts text such as `'[1, 2, 3]'`, or a list of numbers of any type and layout, to a list of `FLOAT`.";
@@ -85,6 +87,7 @@ fn convert(args: &[ArrayRef]) -> Result<ArrayRef> {
     };
     let mut vectors = ListBuilder::new(Float32Builder::new());
     for text in texts {
+        let text = text.map(str::trim).filter(|text| !text.is_empty());
         if let Some(text) = text {
             parse(text, vectors.values())?;
         }
@@ -102,20 +105,35 @@ fn parse(text: &str, values: &mut Float32Builder) -> Result<()> {
         };
         exec_datafusion_err!("{NAME}: '{part:.QUOTED_CHARS$}{more}' is not {what}")
     };
-    let inside = text
-        .trim()
-        .strip_prefix('[')
-        .and_then(|rest| rest.strip_suffix(']'));
+    let within = |(open, close)| text.strip_prefix(open)?.strip_suffix(close);
+    let inside = BRACKETS.into_iter().find_map(within);
     let inside = inside.ok_or_else(|| refuse(text, "a vector such as '[1, 2, 3]'"))?;
-    if inside.trim().is_empty() {
-        return Ok(());
-    }
-    for item in inside.split(',').map(str::trim) {
-        match item.parse() {
+    let mut append = |item: &str| {
+        match without_numpy_type(item).parse() {
             Ok(value) => values.append_value(value),
-            Err(_) if item.eq_ignore_ascii_case("null") => values.append_null(),
+            Err(_) if item.eq_ignore_ascii_case("null") || item == "None" => values.append_null(),
+            Err(_) if item == "..." => {
+                let cause = "whole: NumPy prints only the ends of a long array. Save vectors as lists, or as Parquet";
+                return Err(refuse(text, cause));
+            }
             Err(_) => return Err(refuse(item, "a number")),
         }
+        Ok(())
+    };
+    // NumPy prints an array without commas.
+    match inside.contains(',') {
+        true => inside.split(',').map(str::trim).try_for_each(&mut append),
+        false => inside.split_whitespace().try_for_each(&mut append),
     }
-    Ok(())
+}
+
+/// Python prints the NumPy numbers in a list as `np.float32(1.5)`.
+fn without_numpy_type(item: &str) -> &str {
+    let number = || {
+        item.strip_prefix("np.")?
+            .split_once('(')?
+            .1
+            .strip_suffix(')')
+    };
+    number().unwrap_or(item)
 }

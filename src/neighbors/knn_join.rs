@@ -41,7 +41,7 @@ pub(crate) fn documentation() -> Documentation {
 }
 
 #[derive(Debug)]
-pub(super) struct KnnJoinFunction;
+pub(crate) struct KnnJoinFunction;
 
 impl TableFunction for KnnJoinFunction {
     fn name(&self) -> &'static str {

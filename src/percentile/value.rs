@@ -36,6 +36,12 @@ impl ValueType {
             Decimal32(..) | Decimal64(..) | Decimal128(..=WORD_DIGITS, _) => Domain::Integer64,
             Decimal128(..) => Domain::Integer128,
             Decimal256(..) => Domain::Integer256,
+            _ if data_type.is_string() => {
+                return plan_err!(
+                    "{function} does not support the type {data_type}: convert text with CAST or TRY_CAST. \
+                     A file's column is text if a value is not a plain number, such as NA or 1,5"
+                );
+            }
             _ => {
                 return plan_err!(
                     "{function} does not support the type {data_type}: use a float, an integer, \

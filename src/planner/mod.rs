@@ -21,7 +21,7 @@ use datafusion::logical_expr::planner::{
 };
 use datafusion::sql::sqlparser::ast::{ObjectName, TableFactor, TableFunctionArgs};
 
-pub(crate) use call::Call;
+pub(crate) use call::{Argument, Call};
 pub(crate) use node::{Operation, Planned, node};
 pub(crate) use options::Options;
 

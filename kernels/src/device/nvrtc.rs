@@ -20,6 +20,9 @@ const VERSIONS: [u32; 2] = [13, 12];
 /// Names the library itself, and turns the search off.
 const OVERRIDE: &str = "DATAFUSION_CUDA_NVRTC";
 
+/// The folders from which the Python that loaded this library imports packages.
+static PYTHON_PATH: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
 type Unit = *mut c_void;
 type Text = *const c_char;
 type Texts = *const Text;
@@ -69,6 +72,11 @@ impl Nvrtc {
              or {OVERRIDE} to the library"
         );
         Err(unavailable(&reason, &remedy))
+    }
+
+    /// Has later searches look for NVIDIA's wheels in these `site-packages` folders.
+    pub fn set_python_path(folders: Vec<PathBuf>) {
+        *PYTHON_PATH.lock() = folders;
     }
 
     pub fn path(&self) -> &Path {
@@ -153,13 +161,18 @@ impl Nvrtc {
     }
 }
 
-/// Where NVRTC may be, in order: the loader's path, CUDA toolkits, then NVIDIA's pip wheels.
+/// Where NVRTC may be, in order: the wheels of the Python that runs us, the loader's path, CUDA
+/// toolkits, then the wheels of other Pythons.
 fn candidates() -> Vec<PathBuf> {
     if let Some(path) = env::var_os(OVERRIDE) {
         return vec![path.into()];
     }
     let from = |name| env::var_os(name).map(PathBuf::from);
-    let mut folders = vec![PathBuf::new()];
+    let wheels = |site: &PathBuf| {
+        ["cu13", "cuda_nvrtc"].map(|package| site.join(format!("nvidia/{package}/lib")))
+    };
+    let mut folders: Vec<_> = PYTHON_PATH.lock().iter().flat_map(wheels).collect();
+    folders.push(PathBuf::new());
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].map(from);
     for toolkit in toolkits
         .into_iter()
@@ -177,10 +190,14 @@ fn candidates() -> Vec<PathBuf> {
         .chain([env::home_dir().map(|home| home.join(".local"))]);
     for python in pythons.flatten().filter(|python| python.is_absolute()) {
         let root = glob::Pattern::escape(&python.to_string_lossy());
-        for package in ["cu13", "cuda_nvrtc"] {
-            let pattern = format!("{root}/lib/python3*/*-packages/nvidia/{package}/lib");
-            folders.extend(glob::glob(&pattern).into_iter().flatten().flatten());
-        }
+        let sites = glob::glob(&format!("{root}/lib/python3*/*-packages"));
+        folders.extend(
+            sites
+                .into_iter()
+                .flatten()
+                .flatten()
+                .flat_map(|site| wheels(&site)),
+        );
     }
     let files = |folder: PathBuf| VERSIONS.map(|major| folder.join(format!("libnvrtc.so.{major}")));
     folders.into_iter().flat_map(files).collect()

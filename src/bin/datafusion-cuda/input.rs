@@ -7,11 +7,11 @@ use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::sql::sqlparser::dialect::Dialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion_cuda::script;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
 use crate::output::{self, Format};
-use crate::session;
 use crate::shell::Shell;
 
 const HISTORY_FILE: &str = ".datafusion_cuda_history";
@@ -118,7 +118,7 @@ pub async fn prompt(shell: &Shell) -> Result<()> {
 
 fn is_complete(shell: &Shell, sql: &str) -> Result<bool> {
     Ok(ends_with_semicolon(
-        session::dialect(&shell.context)?.as_ref(),
+        script::dialect(&shell.context)?.as_ref(),
         sql,
     ))
 }

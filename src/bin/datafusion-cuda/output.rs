@@ -24,11 +24,15 @@ pub enum Format {
 }
 
 /// Arrow's own spelling of values, with NULL told apart from empty text.
-pub const VALUES: FormatOptions<'static> = FormatOptions::new().with_null("NULL");
+const VALUES: FormatOptions<'static> = FormatOptions::new().with_null("NULL");
 
 pub fn report(error: &DataFusionError) {
     // If standard error is closed, nowhere is left to complain to.
-    let _ = writeln!(io::stderr(), "Error: {error}");
+    let _ = writeln!(
+        io::stderr(),
+        "Error: {}",
+        datafusion_cuda::files::explain(error)
+    );
 }
 
 /// Whether the reader of the output, such as `head`, has left with all that it wanted.

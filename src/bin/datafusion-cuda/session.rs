@@ -1,15 +1,13 @@
-//! Opens a session as the command line describes it, and turns text into statements.
+//! Opens a session as the command line describes it.
 
-use std::collections::VecDeque;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use datafusion::common::{exec_datafusion_err, plan_datafusion_err};
+use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
-use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_cuda::script::{parse, plan};
 
 #[derive(clap::Args, Clone)]
 pub struct SessionArgs {
@@ -32,8 +30,9 @@ impl SessionArgs {
         let mut context =
             SessionContext::new_with_config_rt(config, runtime.build_arc()?).enable_url_table();
         datafusion_cuda::register(&mut context)?;
+        datafusion_cuda::files::add_text_formats(&context)?;
         for path in &self.rc {
-            for statement in parse(&context, &read_script(path)?)? {
+            for statement in parse(&context, read_script(path)?.as_str())? {
                 plan(&context, statement).await?.collect().await?;
             }
         }
@@ -44,25 +43,4 @@ impl SessionArgs {
 pub fn read_script(path: &Path) -> Result<String> {
     fs::read_to_string(path)
         .map_err(|error| exec_datafusion_err!("cannot read {}: {error}", path.display()))
-}
-
-pub fn dialect(context: &SessionContext) -> Result<Box<dyn Dialect>> {
-    let name = context.copied_config().options().sql_parser.dialect;
-    dialect_from_str(name).ok_or_else(|| plan_datafusion_err!("unsupported SQL dialect {name}"))
-}
-
-pub fn parse(context: &SessionContext, sql: &str) -> Result<VecDeque<Statement>> {
-    let depth = context.copied_config().options().sql_parser.recursion_limit;
-    // Windows editors start a file with a byte-order mark.
-    DFParserBuilder::new(sql.trim_start_matches('\u{feff}'))
-        .with_dialect(dialect(context)?.as_ref())
-        .with_recursion_limit(depth.get())
-        .build()?
-        .parse_statements()
-}
-
-/// Plans a query. Statements such as `CREATE TABLE` and `SET` take effect here.
-pub async fn plan(context: &SessionContext, statement: Statement) -> Result<DataFrame> {
-    let plan = context.state().statement_to_plan(statement).await?;
-    context.execute_logical_plan(plan).await
 }

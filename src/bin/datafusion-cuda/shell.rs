@@ -8,11 +8,11 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::Result;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::Statement;
+use datafusion_cuda::script;
 use futures::TryStreamExt;
 
 use crate::output::{Format, Printer};
 use crate::progress::Progress;
-use crate::session;
 
 #[derive(Clone)]
 pub struct Shell {
@@ -27,7 +27,7 @@ impl Shell {
     /// cancels the one that is running.
     pub async fn run(&self, sql: &str) -> Result<()> {
         let mut started = Instant::now();
-        for statement in session::parse(&self.context, sql)? {
+        for statement in script::parse(&self.context, sql)? {
             let progress = Progress::new(!self.quiet);
             // On a task of its own, a busy statement cannot hold up Ctrl-C or the progress line.
             let work = self.clone().execute(statement, started, progress.clone());
@@ -46,7 +46,7 @@ impl Shell {
         started: Instant,
         progress: Progress,
     ) -> Result<()> {
-        let frame = session::plan(&self.context, statement).await?;
+        let frame = script::plan(&self.context, statement).await?;
         let mut stream = frame.execute_stream().await?;
         let mut printer = Printer::new(self.format, stream.schema(), self.max_rows);
         while let Some(batch) = stream.try_next().await? {

@@ -38,7 +38,7 @@ pub(crate) fn documentation() -> Documentation {
 /// The function, and its operation. The first input has the queries' columns and then their vector;
 /// the second has the base's id and vector.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct PairwiseDistances;
+pub(crate) struct PairwiseDistances;
 
 impl TableFunction for PairwiseDistances {
     fn name(&self) -> &'static str {

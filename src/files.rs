@@ -1,0 +1,190 @@
+//! CSV and JSON as other tools save them, for the shell and for Python.
+//!
+//! DataFusion takes a column's type from the first 1,000 rows. If those are empty, it reads the
+//! rest of a CSV column as NULL; if they are whole numbers, it cuts the fractions off a JSON one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::Session;
+use datafusion::common::{GetExt, Statistics};
+use datafusion::datasource::file_format::csv::CsvFormatFactory;
+use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
+use datafusion::datasource::file_format::json::JsonFormatFactory;
+use datafusion::datasource::file_format::{FileFormat, FileFormatFactory};
+use datafusion::datasource::physical_plan::{FileScanConfig, FileSinkConfig, FileSource};
+use datafusion::datasource::table_schema::TableSchema;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::object_store::{ObjectMeta, ObjectStore};
+use datafusion::physical_expr::LexRequirement;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::SessionContext;
+
+const SAMPLE: &str = "format.schema_infer_max_rec";
+
+/// Adds the extensions `.tsv`, `.jsonl` and `.ndjson`, and has the types of a text file inferred from
+/// all of its rows where a sample could lose values. The option `schema_infer_max_rec` overrules that.
+pub fn add_text_formats(context: &SessionContext) -> Result<()> {
+    let state = context.state_ref();
+    ["csv", "tsv", "json", "jsonl", "ndjson"]
+        .into_iter()
+        .try_for_each(|extension| {
+            state
+                .write()
+                .register_file_format(Arc::new(Text(extension)), true)
+        })
+}
+
+/// An error's message, with the usual causes and their remedies if it is about a file's layout.
+pub fn explain(error: &DataFusionError) -> String {
+    const RAGGED: &str = "The rows have different numbers of fields. Give CREATE EXTERNAL TABLE the file's layout: \
+        OPTIONS (delimiter ';') for another delimiter, or OPTIONS (newlines_in_values true, schema_infer_max_rec 0) if values \
+        hold line breaks, as the vectors that pandas saves from NumPy arrays do. Remove any title above the header.";
+    const ARRAY: &str = "The file does not have one JSON object on each line. If it is an array of objects, \
+        give CREATE EXTERNAL TABLE the option (newline_delimited false).";
+    const MISTYPED: &str = "A column's type comes from the first rows. Give CREATE EXTERNAL TABLE the columns' types, \
+        or OPTIONS (schema_infer_max_rec N) for more rows.";
+    const ADVICE: [(&str, &str); 6] = [
+        ("Encountered unequal lengths between records", RAGGED),
+        ("Csv error: incorrect number of fields", RAGGED),
+        ("Expected JSON record to be an object", ARRAY),
+        ("Not valid JSON: EOF while parsing", ARRAY),
+        ("Error while parsing value", MISTYPED),
+        ("UTF-8 error while reading CSV", "Save the file as UTF-8."),
+    ];
+    // Some of these errors quote the whole file.
+    const QUOTED_CHARS: usize = 300;
+    let message = error.to_string();
+    match ADVICE.iter().find(|(symptom, _)| message.contains(symptom)) {
+        Some((_, advice)) => format!("{message:.QUOTED_CHARS$}\n{advice}"),
+        None => message,
+    }
+}
+
+/// The format of the files with one extension.
+#[derive(Debug)]
+struct Text(&'static str);
+
+impl Text {
+    fn is_json(&self) -> bool {
+        self.0.contains("json")
+    }
+
+    fn stock(&self) -> Box<dyn FileFormatFactory> {
+        match self.is_json() {
+            true => Box::new(JsonFormatFactory::new()),
+            false => Box::new(CsvFormatFactory::new()),
+        }
+    }
+}
+
+impl GetExt for Text {
+    fn get_ext(&self) -> String {
+        self.0.to_owned()
+    }
+}
+
+impl FileFormatFactory for Text {
+    fn create(
+        &self,
+        state: &dyn Session,
+        options: &HashMap<String, String>,
+    ) -> Result<Arc<dyn FileFormat>> {
+        let mut options = options.clone();
+        if self.0 == "tsv" {
+            let delimiter = options.entry("format.delimiter".to_owned());
+            delimiter.or_insert_with(|| "\t".to_owned());
+        }
+        let sampled = self.stock().create(state, &options)?;
+        if options
+            .insert(SAMPLE.to_owned(), usize::MAX.to_string())
+            .is_some()
+        {
+            return Ok(sampled);
+        }
+        let whole = self.stock().create(state, &options)?;
+        Ok(match self.is_json() {
+            true => whole,
+            false => Arc::new(Csv { sampled, whole }),
+        })
+    }
+
+    fn default(&self) -> Arc<dyn FileFormat> {
+        self.stock().default()
+    }
+}
+
+/// DataFusion's CSV, whose types are inferred again from every row if the sample has an empty column.
+#[derive(Debug)]
+struct Csv {
+    sampled: Arc<dyn FileFormat>,
+    whole: Arc<dyn FileFormat>,
+}
+
+#[async_trait]
+impl FileFormat for Csv {
+    async fn infer_schema(
+        &self,
+        state: &dyn Session,
+        store: &Arc<dyn ObjectStore>,
+        objects: &[ObjectMeta],
+    ) -> Result<SchemaRef> {
+        let schema = self.sampled.infer_schema(state, store, objects).await?;
+        match schema
+            .fields()
+            .iter()
+            .any(|field| field.data_type().is_null())
+        {
+            true => self.whole.infer_schema(state, store, objects).await,
+            false => Ok(schema),
+        }
+    }
+
+    fn get_ext(&self) -> String {
+        self.sampled.get_ext()
+    }
+
+    fn get_ext_with_compression(&self, compression: &FileCompressionType) -> Result<String> {
+        self.sampled.get_ext_with_compression(compression)
+    }
+
+    fn compression_type(&self) -> Option<FileCompressionType> {
+        self.sampled.compression_type()
+    }
+
+    async fn infer_stats(
+        &self,
+        state: &dyn Session,
+        store: &Arc<dyn ObjectStore>,
+        schema: SchemaRef,
+        object: &ObjectMeta,
+    ) -> Result<Statistics> {
+        self.sampled.infer_stats(state, store, schema, object).await
+    }
+
+    async fn create_physical_plan(
+        &self,
+        state: &dyn Session,
+        scan: FileScanConfig,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        self.sampled.create_physical_plan(state, scan).await
+    }
+
+    async fn create_writer_physical_plan(
+        &self,
+        input: Arc<dyn ExecutionPlan>,
+        state: &dyn Session,
+        sink: FileSinkConfig,
+        order: Option<LexRequirement>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        self.sampled
+            .create_writer_physical_plan(input, state, sink, order)
+            .await
+    }
+
+    fn file_source(&self, schema: TableSchema) -> Arc<dyn FileSource> {
+        self.sampled.file_source(schema)
+    }
+}
