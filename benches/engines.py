@@ -1,4 +1,4 @@
-"""The SQL engines that are timed: the datafusion-cuda shell, and DuckDB."""
+"""The SQL engines that are timed: the datafusion-cuda shell, its Python package, and DuckDB."""
 
 import os
 import re
@@ -104,6 +104,39 @@ class Shell:
     def host_peak(self) -> int:
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
+
+
+class Python:
+    """The Python package, in this process. Its tables share the generated arrays."""
+
+    def __init__(self) -> None:
+        import datafusion_cuda
+
+        self.context = datafusion_cuda.SessionContext()
+        self._error = datafusion_cuda.Error
+
+    def run(self, sql: str) -> float:
+        start = time.perf_counter()
+        rows = self.fetch(sql)
+        seconds = time.perf_counter() - start
+        del rows
+        return seconds
+
+    def set(self, settings: Mapping[str, object]) -> None:
+        for name, value in settings.items():
+            self.run(f"SET {name} = {quoted(value)}")
+
+    def fetch(self, sql: str) -> pa.Table:
+        try:
+            return self.context.sql(sql).to_arrow_table()
+        except self._error as error:
+            raise QueryError(str(error)) from error
+
+    def load(self, name: str, table: pa.Table) -> None:
+        self.context.register_table(name, table)
+
+    def drop(self, name: str) -> None:
+        self.context.deregister_table(name)
 
 
 class DuckDB:

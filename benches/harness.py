@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from engines import DuckDB, QueryError, Shell, write_partitions
+from engines import DuckDB, Python, QueryError, Shell, write_partitions
 from workloads import Array
 
 DEVICES = ("gpu", "cpu", "auto")
-ENGINES = (*DEVICES, "stock", "duckdb")
+ENGINES = (*DEVICES, "python", "stock", "duckdb")
 # A query that takes this long is run once, and one this quick is run five times as often.
 SLOW_SECONDS = 1.0
 QUICK_SECONDS = 0.005
@@ -65,7 +65,7 @@ class Job:
     stock: str | None = None
     duckdb: str | None = None
     setup: Sequence[str] = ()
-    """Statements to run first, untimed. They run once in each of the two shells."""
+    """Statements to run first, untimed. They run once in each of the two shells, and in Python."""
     memory_limit: str = "auto"
 
 
@@ -101,6 +101,8 @@ class Bench:
         has_gpu = self.status["available"] == "true"
         self.engines = [engine for engine in options.engines if has_gpu or engine != "gpu"]
         self.duckdb = DuckDB() if "duckdb" in self.engines else None
+        self.python = Python() if "python" in self.engines else None
+        self._python_device = "gpu" if has_gpu else "cpu"
 
     def close(self) -> None:
         self._in_both(Shell.close)
@@ -108,11 +110,13 @@ class Bench:
     def load(self, table: Table, for_duckdb: bool) -> None:
         data = pa.table({name: make() for name, make in table.columns.items()})
         self._load(table.name, data, self._shells)
+        if self.python:
+            self.python.load(table.name, data)
         if self.duckdb and for_duckdb:
             self.duckdb.load(table.name, data)
 
     def drop(self, name: str) -> None:
-        for engine in (*self._shells, self.duckdb):
+        for engine in (*self._shells, self.python, self.duckdb):
             if engine:
                 engine.drop(name)
 
@@ -141,7 +145,8 @@ class Bench:
 
     def _measure(self, job: Job) -> Result:
         result = Result()
-        for shell in self._shells:
+        ours: list[Shell | Python | None] = [*self._shells, self.python]
+        for shell in filter(None, ours):
             shell.set(settings("auto", "auto"))
             for statement in job.setup:
                 shell.run(statement)
@@ -149,6 +154,9 @@ class Bench:
             try:
                 if engine in DEVICES:
                     self._check(job, engine, result)
+                elif self.python and engine == "python":
+                    self.python.set(settings(self._python_device, job.memory_limit))
+                    job.check(self.python.fetch(job.sql), self)
                 result.cells[engine] = self._time(job, engine)
             except (QueryError, WrongAnswerError) as error:
                 self.failed = True
@@ -180,6 +188,8 @@ class Bench:
         run = self._timed.run
         if self.duckdb and engine == "duckdb":
             run = self.duckdb.run
+        elif self.python and engine == "python":
+            run = self.python.run
         else:
             self._timed.set(settings(engine, job.memory_limit))
         seconds = run(sql)

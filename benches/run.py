@@ -33,6 +33,9 @@ CAPABILITIES = {
     "boosting": boosting.jobs,
 }
 
+# The engines that need a package, which may be missing.
+PACKAGES = {"duckdb": "duckdb", "python": "datafusion_cuda"}
+
 ROOT = Path(__file__).resolve().parent.parent
 SHARED_MEMORY = Path("/dev/shm")
 # Room for the largest table's files.
@@ -41,12 +44,13 @@ SCRATCH_BYTES = 16 << 30
 
 def parse_arguments() -> argparse.Namespace:
     built = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/datafusion-cuda"
-    installed = [e for e in ENGINES if e != "duckdb" or importlib.util.find_spec("duckdb")]
+    installed = [e for e in ENGINES if e not in PACKAGES or importlib.util.find_spec(PACKAGES[e])]
+    usual = [engine for engine in installed if engine != "python"]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("jobs", nargs="*", help="names, patterns such as 'P6-*', or capabilities (default: all)")
     add("--list", action="store_true", help="print the names of the chosen jobs")
-    add("--engines", default=",".join(installed), help="default: %(default)s")
+    add("--engines", default=",".join(usual), help="default: %(default)s; there is also python")
     add("--shell", type=Path, default=built, help="default: %(default)s")
     add("--seed", type=int, default=0)
     add("--rows", type=int, help="rows of the main tables, in place of each workload's own")

@@ -1,0 +1,116 @@
+"""Files as other tools save them give the same results, or an error that names the cause."""
+
+import subprocess
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from datafusion_cuda import Error, SessionContext
+
+# Each value is exact in half precision, and in NumPy's eight printed digits.
+MATRIX = np.array([[1, 2.5, -3], [2.0**-7, 1200, 0], [4, 5, 6]])
+VALUES = [1.5, None, 1234.25]
+SQL = "SELECT approx_percentile(x, 0.5) AS x, array_agg(to_vector(v) ORDER BY id) AS v FROM '{}'"
+
+
+def frame(vectors: Iterable[object] | None = None) -> pd.DataFrame:
+    vectors = MATRIX.tolist() if vectors is None else list(vectors)
+    return pd.DataFrame({"id": range(3), "x": VALUES, "v": vectors})
+
+
+def polars_frame() -> pl.DataFrame:
+    return pl.DataFrame({"id": range(3), "x": VALUES, "v": MATRIX})
+
+
+def duck(path: Path) -> None:
+    relation = duckdb.from_arrow(polars_frame()).select("id, x, v::FLOAT[3] AS v")
+    relation.query("t", f"COPY t TO '{path}'")
+
+
+def spreadsheet(path: Path) -> None:
+    rows = ['0,1.5,"[1, 2.5, -3]"', '1,," [7.8125E-03,1.2E+03,0] "', '2,1234.25,"{4,5,6}"']
+    path.write_text("\r\n".join(["id,x,v", *rows, ""]), encoding="utf-8-sig", newline="")
+
+
+WRITERS: dict[str, Callable[[Path], object]] = {
+    "lists.csv": lambda path: frame().to_csv(path),
+    "lists.csv.gz": lambda path: frame().to_csv(path),
+    "lists.tsv": lambda path: frame().to_csv(path, sep="\t"),
+    "arrays.csv": lambda path: frame(MATRIX).to_csv(path),
+    "tuples.csv": lambda path: frame(map(tuple, MATRIX.tolist())).to_csv(path),
+    "numpy-scalars.csv": lambda path: frame(map(list, MATRIX.astype("f4"))).to_csv(path),
+    "pandas.json": lambda path: frame().to_json(path, orient="records", lines=True),
+    "pandas.jsonl": lambda path: frame().to_json(path, orient="records", lines=True),
+    "pandas.parquet": lambda path: frame(MATRIX.astype("f4")).to_parquet(path),
+    "halves.parquet": lambda path: frame(MATRIX.astype("f2")).to_parquet(path),
+    "polars.ndjson": lambda path: polars_frame().write_ndjson(path),
+    "polars.parquet": lambda path: polars_frame().write_parquet(path),
+    "polars.arrow": lambda path: polars_frame().write_ipc(path),
+    "duckdb.csv": duck,
+    "duckdb.json": duck,
+    "duckdb.parquet": duck,
+    "spreadsheet.csv": spreadsheet,
+}
+
+LONG = np.arange(3 * 1536.0).reshape(3, -1)
+REFUSED: dict[str, tuple[Callable[[Path], object], str]] = {
+    "shortened.csv": (lambda path: frame(LONG).to_csv(path), "NumPy prints only the ends"),
+    "wrapped.csv": (lambda path: frame(LONG[:, :999]).to_csv(path), "newlines_in_values"),
+    "german.csv": (lambda path: frame().to_csv(path, sep=";", decimal=","), "delimiter ';'"),
+    "commas.csv": (lambda path: frame().to_csv(path, decimal=","), "such as NA or 1,5"),
+    "na.csv": (lambda path: frame().to_csv(path, na_rep="NA"), "such as NA"),
+    "utf16.csv": (lambda path: frame().to_csv(path, encoding="utf-16"), "Save the file as UTF-8"),
+    "records.json": (lambda path: frame().to_json(path, orient="records"), "newline_delimited"),
+    "indented.json": (
+        lambda path: frame().to_json(path, orient="records", indent=2),
+        "newline_del",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_same_results(ctx: SessionContext, tmp_path: Path, name: str) -> None:
+    WRITERS[name](tmp_path / name)
+    assert ctx.sql(SQL.format(tmp_path / name)).to_pylist() == [
+        {"x": 617.875, "v": MATRIX.tolist()}
+    ]
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_cause_is_named(ctx: SessionContext, shell: Path, tmp_path: Path, name: str) -> None:
+    write, cause = REFUSED[name]
+    write(tmp_path / name)
+    sql = SQL.format(tmp_path / name)
+    with pytest.raises(Error, match=cause):
+        ctx.sql(sql).collect()
+    assert cause in subprocess.run([shell, "-c", sql], capture_output=True, text=True).stderr
+
+
+def test_the_remedies_work(ctx: SessionContext, tmp_path: Path) -> None:
+    for name, kind, options, wanted in [
+        ("wrapped.csv", "CSV", "newlines_in_values true, schema_infer_max_rec 0", LONG[:, :999]),
+        ("records.json", "JSON", "newline_delimited false", MATRIX),
+        ("indented.json", "JSON", "newline_delimited false", MATRIX),
+    ]:
+        path = tmp_path / name
+        REFUSED[name][0](path)
+        ctx.sql(f"CREATE EXTERNAL TABLE t STORED AS {kind} LOCATION '{path}' OPTIONS ({options})")
+        found = ctx.sql("SELECT to_vector(v) AS v FROM t ORDER BY id").to_numpy()
+        np.testing.assert_array_equal(found["v"], wanted)
+        ctx.deregister_table("t")
+
+
+def test_values_after_the_first_rows_are_kept(ctx: SessionContext, tmp_path: Path) -> None:
+    late = pd.DataFrame({"id": range(3000), "x": [None] * 2000 + [1.5] * 1000})
+    late.to_csv(tmp_path / "a.csv")
+    late["whole_at_first"] = pd.array([1] * 2000 + [1.5] * 1000, dtype=object)
+    late.to_json(tmp_path / "a.json", orient="records", lines=True)
+    for table in [ctx.read_csv(tmp_path / "a.csv"), ctx.sql(f"SELECT * FROM '{tmp_path}/a.csv'")]:
+        assert table.aggregate([], "sum(x) AS x").to_pylist() == [{"x": 1500}]
+    sums = ctx.read_json(tmp_path / "a.json").aggregate([], "sum(x) + sum(whole_at_first) AS x")
+    assert sums.to_pylist() == [{"x": 1500 + 3500}]
