@@ -158,6 +158,11 @@ impl Job {
         self.count(Counter::Fallbacks, 1);
     }
 
+    /// Records that another job's launch did this one's work too.
+    pub(crate) fn count_shared_launch(&self) {
+        self.0.counters.add(Counter::Launches, 1);
+    }
+
     /// A new stream, whatever the placement. This may start the GPU, which blocks.
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(Gpu::get()?, self.clone())

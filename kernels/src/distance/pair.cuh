@@ -35,8 +35,17 @@ template <class T, int LANES> struct Vector {
 
   // Calls `visit` with this lane's share of the positions.
   template <class F> __device__ void each(F visit) const {
-#pragma unroll 4
-    for (u32 k = lane_id() % LANES; k < dim; k += LANES) visit(k);
+    // Unrolled by hand: the compiler's own form tests between the steps, and so has one load in flight.
+    u32 k = lane_id() % LANES;
+#pragma unroll 1
+    for (; k + 3 * LANES < dim; k += 4 * LANES) {
+      // With this the steps share one address.
+      __builtin_assume(k < 1u << 31);
+#pragma unroll
+      for (u32 step = 0; step < 4; step++) visit(k + step * LANES);
+    }
+#pragma unroll 1
+    for (; k < dim; k += LANES) visit(k);
   }
   __device__ static double total(double part) {
     return lanes_reduce<LANES>(part, [](double x, double y) { return x + y; });

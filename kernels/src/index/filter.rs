@@ -23,7 +23,7 @@ impl RowSet {
 
     fn new(words: Vec<u64>) -> Self {
         Self {
-            len: words.iter().map(|word| word.count_ones() as usize).sum(),
+            len: count_bits(&words),
             words,
         }
     }
@@ -63,4 +63,9 @@ impl RowSet {
         }
         rows
     }
+}
+
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vpopcntdq", "x86_64+avx2+popcnt"))]
+fn count_bits(words: &[u64]) -> usize {
+    words.iter().map(|word| word.count_ones() as usize).sum()
 }

@@ -19,6 +19,7 @@ mod kmeans;
 mod layout;
 mod merge;
 mod plan;
+mod pooling;
 mod prepared;
 mod segment;
 mod stored;

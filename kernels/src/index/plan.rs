@@ -196,7 +196,7 @@ impl Searching<'_> {
         } else if let Some(filter) = self.filter {
             self.answer_by_surplus(queries, filter)
         } else {
-            let found = self.load(queries)?.scan(expected.lists)?;
+            let found = self.pooled(queries, Some(expected.lists))?;
             self.complete(queries, by_clusters(found, expected))
         }
     }
@@ -487,7 +487,28 @@ impl Searching<'_> {
     }
 
     pub fn exact(&self, queries: &Queries<'_>) -> Result<Found> {
-        self.load(queries)?.exact().map(by_exact)
+        self.pooled(queries, None).map(by_exact)
+    }
+
+    /// A scan to `depth`, or else the exact search. On the GPU it may share a batch with other threads'.
+    fn pooled(&self, queries: &Queries<'_>, depth: Option<usize>) -> Result<Found> {
+        let run = |queries: &Queries<'_>| match depth {
+            Some(depth) => self.load(queries)?.scan(depth),
+            None => self.load(queries)?.exact(),
+        };
+        if self.resident.is_none() || self.filter.is_some() || queries.selves.is_some() {
+            return run(queries);
+        }
+        let (kind, own) = (
+            (self.request.search, depth),
+            (&queries.rows, self.index.dim),
+        );
+        self.index.pool.search(self.job, kind, own, |rows| {
+            run(&Queries {
+                rows: rows.clone(),
+                selves: None,
+            })
+        })
     }
 
     /// The exact answer, if the index's own operand is of no use for it.

@@ -14,6 +14,7 @@ use super::gpu::{self, Resident};
 use super::kmeans::Kmeans;
 use super::layout::Layout;
 use super::plan::{Queries, Searching};
+use super::pooling::Pool;
 use super::walk::Graph;
 use super::{Algorithm, Request, cpu};
 use crate::device::{Job, Kept, Stream};
@@ -43,6 +44,7 @@ pub(crate) struct Index {
     debt: AtomicU64,
     pub(super) cpu_columns: OnceLock<cpu::Panels>,
     pub(super) cpu_centres: OnceLock<cpu::Panels>,
+    pub(super) pool: Pool,
     loading: Mutex<()>,
 }
 
@@ -160,6 +162,7 @@ impl Index {
             debt: AtomicU64::new(0),
             cpu_columns: OnceLock::new(),
             cpu_centres: OnceLock::new(),
+            pool: Pool::default(),
             loading: Mutex::new(()),
         }
     }

@@ -1,17 +1,17 @@
 //! A batch of queries on the GPU: which stages it goes through, in how many chunks, and its way back.
 
-use std::ops::Range;
-
-use super::programs::{INVALID, Kernels, OVERFLOWED, Variant};
+use super::answers::Answers;
+use super::programs::{Kernels, Variant};
 use super::stages::{Chunk, Probes, Target};
 use super::walk::Operands;
 use super::{Columns, Resident, THREADS, WARP};
 use crate::Result;
 use crate::device::{Buffer, DevicePtr, Launch, Stream};
+use crate::index::Found;
+use crate::index::filter::RowSet;
 use crate::index::layout::Layout;
 use crate::index::plan::{Loaded, Queries, Searching};
 use crate::index::walk::Walk;
-use crate::index::{Found, Report};
 use crate::neighbors::pieces;
 use crate::primitives::product::{HalfMatrix, TILE_ROWS};
 use crate::vectors::Element;
@@ -21,8 +21,6 @@ const SCRATCH_BYTES: usize = 5 << 29;
 /// Larger answers come back in chunks, while the next is searched.
 const ANSWER_BYTES: usize = 32 << 20;
 const CHUNK_QUERIES: usize = 1 << 14;
-/// An answer up to this size comes back in one copy.
-const WHOLE_BYTES: usize = 2 << 20;
 /// An exact search of up to this many pairs writes every score. A larger one first finds thresholds.
 const MOST_SCORED_PAIRS: usize = 400_000_000;
 /// The queries of an exact search stay in the cache while the rows stream past.
@@ -196,42 +194,16 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Answers the queries `len` at a time, and lists those that overflowed.
+    /// Answers the queries `len` at a time. Each chunk comes back while the next is searched.
     fn in_chunks(
         &self,
         len: usize,
         search: impl Fn(&Chunk<'_>, &Buffer<u32>) -> Result<()>,
-    ) -> Result<(Found, Vec<usize>)> {
-        let (count, k) = (self.len(), self.searching.request.search.k);
-        let (mut distances, mut rows, mut counts) =
-            (vec![0.0; count * k], vec![0; count * k], vec![0; count]);
-        // An answer is the distances, the rows and the counts, end to end.
-        let mut fetch = |(queries, answer): (Range<usize>, Buffer<u32>)| {
-            let matches = queries.start * k..queries.end * k;
-            let parts = [
-                bytemuck::cast_slice_mut::<f64, u32>(&mut distances[matches.clone()]),
-                &mut rows[matches],
-                &mut counts[queries],
-            ];
-            let (stream, mut start) = (answer.stream(), 0);
-            let parts = parts.map(|part| {
-                start += part.len();
-                (start - part.len(), part)
-            });
-            if answer.bytes() > WHOLE_BYTES {
-                return parts
-                    .into_iter()
-                    .try_for_each(|(start, part)| stream.download_into(&answer, start, part));
-            }
-            stream.download_with(&answer, 0..answer.len(), |words| {
-                parts
-                    .into_iter()
-                    .for_each(|(start, part)| part.copy_from_slice(&words[start..][..part.len()]));
-            })
-        };
+    ) -> Result<Answers> {
+        let mut answers = Answers::new(self.len(), self.searching.request.search.k);
         let mut waiting = None;
-        for queries in pieces(0..count, len) {
-            let mut answer = self.stream.alloc(queries.len() * (3 * k + 1))?;
+        for queries in pieces(0..self.len(), len) {
+            let mut answer = self.stream.alloc(answers.words(queries.len()))?;
             search(
                 &Chunk {
                     batch: self,
@@ -239,60 +211,28 @@ impl<'a> Batch<'a> {
                 },
                 &answer,
             )?;
-            if queries.end < count {
+            if queries.end < self.len() {
                 answer.move_to(&self.searching.job.stream()?)?;
             }
-            waiting
-                .replace((queries, answer))
-                .map(&mut fetch)
-                .transpose()?;
-        }
-        waiting.map(fetch).transpose()?;
-
-        let (mut starts, mut end) = (Vec::with_capacity(count + 1), 0);
-        for (query, &found) in counts.iter().enumerate() {
-            let found = if found < OVERFLOWED {
-                found as usize
-            } else {
-                0
-            };
-            if end < query * k {
-                rows.copy_within(query * k..query * k + found, end);
-                distances.copy_within(query * k..query * k + found, end);
+            if let Some((queries, answer)) = waiting.replace((queries, answer)) {
+                answers.fetch(queries, &answer)?;
             }
-            starts.push(end);
-            end += found;
         }
-        starts.push(end);
-        rows.truncate(end);
-        distances.truncate(end);
-        let valid_queries = counts.iter().map(|&found| found != INVALID).collect();
-        let overflowed = (0..count).filter(|&query| counts[query] == OVERFLOWED);
-        Ok((
-            Found {
-                starts,
-                rows,
-                distances,
-                valid_queries,
-                report: Report::default(),
-            },
-            overflowed.collect(),
-        ))
+        waiting.map_or(Ok(()), |(queries, answer)| answers.fetch(queries, &answer))?;
+        Ok(answers)
     }
 
     /// Searches the lists that each query probes.
-    fn search_lists(&self, target: Target<'_>, probes: Probes<'_>) -> Result<Found> {
+    fn search_lists(&self, target: Target<'_>, probes: Probes<'_>) -> Result<Answers> {
         let len = self.chunk_len(probes.query_bytes(), CHUNK_QUERIES);
-        Ok(self
-            .in_chunks(len, |chunk, answer| {
-                chunk.search_lists(target, probes, Some(answer))
-            })?
-            .0)
+        self.in_chunks(len, |chunk, answer| {
+            chunk.search_lists(target, probes, Some(answer))
+        })
     }
 
     /// A shallow scan gives each query a threshold, and one product with all the columns then keeps only
     /// the scores that pass it.
-    fn search_all(&self, target: Target<'_>, is_clustered: bool) -> Result<Found> {
+    fn search_all(&self, target: Target<'_>, is_clustered: bool) -> Result<Answers> {
         let Searching { index, request, .. } = self.searching;
         let (k, columns) = (request.search.k, target.columns);
         let every_run = Probes::first(&columns.runs, columns.runs.len());
@@ -332,17 +272,18 @@ impl<'a> Batch<'a> {
         if len < TILE_ROWS {
             return self.search_lists(target, every_run);
         }
-        let (mut found, overflowed) = self.in_chunks(len, |chunk, answer| {
+        let mut answers = self.in_chunks(len, |chunk, answer| {
             chunk.search_lists(target, seeds, None)?;
             chunk.search_all(target, capacity, answer)
         })?;
+        let overflowed = answers.overflowed();
         if !overflowed.is_empty() {
             let again = self.queries.with_subset(&overflowed, |queries| {
                 Batch::load(self.searching, self.resident, queries)?.search_lists(target, every_run)
             })?;
-            found.replace(&overflowed, &again);
+            answers.replace(&overflowed, &again);
         }
-        Ok(found)
+        Ok(answers)
     }
 
     /// Runs work that ends by waiting for the device.
@@ -371,6 +312,7 @@ impl Loaded for Batch<'_> {
                 Probes::nearest(&columns.lists, centres, depth),
             )
         })
+        .map(Answers::into_found)
     }
 
     fn exact(&mut self) -> Result<Found> {
@@ -387,7 +329,7 @@ impl Loaded for Batch<'_> {
                     ..
                 },
             ) = (batch.searching, batch.resident);
-            let compacts = |filter: &&crate::index::filter::RowSet| {
+            let compacts = |filter: &&RowSet| {
                 searching.work(batch.len()).compacts(&searching.rates())
                     && filter.len() * (2 * packer.dim() + 136) < batch.stream.available_memory() / 2
             };
@@ -406,6 +348,7 @@ impl Loaded for Batch<'_> {
                 }
             }
         })
+        .map(Answers::into_found)
     }
 
     fn walk(&mut self, walk: &Walk<'_>) -> Result<(Found, Vec<usize>)> {
@@ -432,7 +375,9 @@ impl Loaded for Batch<'_> {
             // The links may now be evicted, and are freed in the order of their own stream.
             links.stream().wait_for(&self.stream)?;
         }
-        found
+        let answers = found?;
+        let overflowed = answers.overflowed();
+        Ok((answers.into_found(), overflowed))
     }
 
     fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()> {

@@ -80,7 +80,7 @@ struct Sieve {
       }
       if (!__syncthreads_or(waiting)) return;
       const u32 count = tighten(job.capacity);
-      if (2 * count > job.capacity + job.k) settle(count);
+      if (2 * count > job.capacity + job.k) settled = settle_early(job, query, keys, places, settled, count);
     }
   }
 
@@ -107,13 +107,15 @@ struct Sieve {
     return count;
   }
 
-  // Measures the candidates, and keeps the k best matches.
-  __device__ __forceinline__ void settle(u32 count) {
-    settled = block_settle(job, query, keys, places, settled, count);
+  // One copy for all the places that seldom need it.
+  __device__ __noinline__ static u32 settle_early(const Finishing& job, const LEFT* query, u64* keys, u32* places,
+                                                  u32 settled, u32 count) {
+    return settle(job, query, keys, places, settled, count);
   }
 
-  __device__ __noinline__ static u32 block_settle(const Finishing& job, const LEFT* query, u64* keys, u32* places,
-                                                  u32 settled, u32 count) {
+  // Measures the candidates, and returns how many of the k best matches there are.
+  __device__ __forceinline__ static u32 settle(const Finishing& job, const LEFT* query, u64* keys, u32* places,
+                                               u32 settled, u32 count) {
     const u32 dim = job.dim, groups = blockDim.x / ROW_LANES;
     const RIGHT* values = job.values;
     for (u32 i = settled + threadIdx.x; i < count; i += blockDim.x) places[i] = job.rows[places[i]];
@@ -122,7 +124,7 @@ struct Sieve {
     auto prefetch = [&](u32 i) {
       if (i >= count) return;
       const u8* row = (const u8*)(values + u64(places[i]) * dim);
-      for (u32 byte = threadIdx.x % ROW_LANES * 64; byte < dim * sizeof(RIGHT); byte += ROW_LANES * 64) {
+      for (u32 byte = threadIdx.x % ROW_LANES * 128; byte < dim * sizeof(RIGHT); byte += ROW_LANES * 128) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
       }
     };
@@ -229,7 +231,7 @@ extern "C" __global__ __launch_bounds__(512, 2) void finish(const __grid_constan
       if (threadIdx.x == 0) job.thresholds[query] = sieve.threshold;
       continue;
     }
-    sieve.settle(entries);
+    sieve.settled = Sieve::settle(job, sieve.query, keys, sieve.places, sieve.settled, entries);
     for (u32 i = threadIdx.x; i < sieve.settled; i += blockDim.x) {
       job.distances[u64(query) * job.k + i] = from_ordered_key(keys[i]);
       job.matches[u64(query) * job.k + i] = sieve.places[i];

@@ -1,5 +1,6 @@
 //! An index on the GPU: the rows as they were given, their halves list by list, and the centres.
 
+mod answers;
 mod batch;
 mod kmeans;
 mod programs;
