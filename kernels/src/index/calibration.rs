@@ -88,13 +88,13 @@ pub(super) fn batch_depth(
     recall: f64,
 ) -> Option<Depth> {
     let found = curve(ranks.iter().flatten(), seen);
-    // Each doubling of the depth finds about a quarter as many as the one before.
+    // Each doubling of the depth finds about a fifth as many as the one before.
     let unseen = if seen < lists {
-        0.3 * (1.0 - found[seen / 2])
+        0.2 * (1.0 - found[seen / 2])
     } else {
         0.0
     };
-    if unseen > 0.2 * (1.0 - recall) {
+    if unseen > 0.12 * (1.0 - recall) {
         return None;
     }
     let at = |depth: usize| Depth {

@@ -1,8 +1,10 @@
 //! Rough times of each way to search, for choosing among them. They never change what is promised.
 
+use std::time::Duration;
+
 use super::clusters::count_for;
 use super::{Algorithm, Request};
-use crate::device::{Gpu, Job, Placement};
+use crate::device::Job;
 use crate::neighbors::Search;
 
 /// The seconds that a device takes, from an H100 and from one Xeon core.
@@ -57,6 +59,20 @@ impl Rates {
             call: 0.0,
         }
     }
+
+    /// Between the two devices' proportions, for product metrics. Choosing the algorithm by these gives the
+    /// same answer wherever a search happens to run.
+    pub fn either(dim: usize) -> Self {
+        let pair = (dim + 32) as f64;
+        Self {
+            exact_pair: pair,
+            probed_pair: 2.2 * pair,
+            centre_pair: 1.5 * pair,
+            read: 16.0 * pair,
+            compact: 80.0 * pair,
+            call: 0.0,
+        }
+    }
 }
 
 /// The size of a search.
@@ -101,7 +117,7 @@ pub(super) fn upload_seconds(bytes: usize) -> f64 {
 pub(super) fn build_seconds(rates: &Rates, rows: usize) -> f64 {
     // Training costs about as much as four assignments of every row.
     let pairs = rows as f64 * (5 * count_for(rows) + 2048) as f64;
-    300.0 * rates.call + pairs * rates.exact_pair.min(rates.centre_pair) + rows as f64 * 4e-8
+    200.0 * rates.call + pairs * rates.exact_pair.min(rates.centre_pair) + rows as f64 * 5e-8
 }
 
 /// Whether building a segment for this many queries is quicker than searching `rows` rows exactly.
@@ -115,24 +131,26 @@ pub fn building_pays(
     /// What a scan of real embeddings probes, before there is a calibration to tell.
     const USUAL_SHARE: usize = 16;
     let lists = count_for(rows);
-    let pays = |rates: Rates| {
-        let work = Work {
-            queries,
-            rows,
-            eligible: rows,
-            lists,
-        };
-        build_seconds(&rates, rows) + work.scan(&rates, lists / USUAL_SHARE) < work.exact(&rates)
+    let work = Work {
+        queries,
+        rows,
+        eligible: rows,
+        lists,
     };
-    let has_gpu = || job.placement() != Placement::Cpu && Gpu::get().is_ok();
+    let seconds =
+        |rates: &Rates| build_seconds(rates, rows) + work.scan(rates, lists / USUAL_SHARE);
+    let [cpu, gpu] = [Rates::cpu, Rates::gpu].map(|rates| rates(&request.search, dim));
+    let saving = Duration::from_secs_f64((seconds(&cpu) - work.exact(&gpu)).max(0.0));
+    // If the GPU is missing, the search will say so.
+    let is_on_cpu = || matches!(job.place(saving), Ok(None));
     match request.algorithm {
         Algorithm::Exact => false,
         Algorithm::Ivf | Algorithm::Cagra => true,
         Algorithm::Auto => {
             request.recall < 1.0
                 && rows >= super::prepared::LEAST_ROWS
-                && pays(Rates::cpu(&request.search, dim))
-                && (!has_gpu() || pays(Rates::gpu(&request.search, dim)))
+                && seconds(&cpu) < work.exact(&cpu)
+                && (seconds(&gpu) < work.exact(&gpu) || is_on_cpu())
         }
     }
 }

@@ -21,6 +21,7 @@ mod merge;
 mod plan;
 mod pooling;
 mod prepared;
+mod sampling;
 mod segment;
 mod stored;
 mod walk;

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rayon::prelude::*;
-
-use super::calibration::{Depth, batch_depth};
-use super::cost::{Rates, Work};
+use super::calibration::Depth;
+use super::cost::{Rates, Work, upload_seconds};
 use super::filter::RowSet;
 use super::gpu::Resident;
 use super::prepared::{Index, give_way};
@@ -15,14 +13,10 @@ use super::{Algorithm, Found, Report, Request, cpu, gpu};
 use crate::Result;
 use crate::device::{Job, Placement};
 use crate::neighbors::bound::MOST_DIM;
-use crate::neighbors::{Match, Mirror, Precision, Rows, Search, Searcher, Shuffle};
+use crate::neighbors::{Match, Mirror, Precision, Rows, Search, Searcher};
 
 /// A batch of this many queries is calibrated on a sample of them.
 pub(super) const LARGE_BATCH: usize = 256;
-/// A sample's true neighbours are first looked for this many times as deep as the search is expected to go.
-const REFERENCE_DEPTH: usize = 5;
-/// A sample with fewer neighbours, as under a small radius, is too rough to choose by.
-const LEAST_NEIGHBORS: usize = 96;
 /// Under a radius, queries get room for this many matches, and those that fill it get eight times as much.
 const FIRST_ROOM: usize = 256;
 /// One block sorts a query's matches. More than this are left to the exact search, whose sort uses all the device.
@@ -153,7 +147,11 @@ impl Index {
                 Ok(None) => {}
                 Err(error) => give_way(job, error)?,
             }
-            searching.is_streamed = job.placement() == Placement::Gpu;
+            let streaming = upload_seconds(rows.len() * self.dim * rows.element().size())
+                + searching
+                    .work(queries)
+                    .exact(&Rates::gpu(&request.search, self.dim));
+            searching.is_streamed = job.placement() == Placement::Gpu || streaming < on_cpu;
             if !searching.is_streamed || searching.is_named() {
                 job.count_fallback();
             }
@@ -201,35 +199,6 @@ impl Searching<'_> {
         }
     }
 
-    fn answer_large_batch(&self, queries: &Queries<'_>, expected: Depth) -> Result<Found> {
-        if self.resident.is_none() {
-            // Otherwise the sample's thread would make a copy of its own.
-            cpu::columns(self)?;
-        }
-        // The sample is searched while the batch is sent and, on the guess that it is like the rows, scanned.
-        let mut depth = Ok(expected);
-        let guessed = rayon::in_place_scope(|scope| {
-            scope.spawn(|_| depth = self.calibrate(queries, expected));
-            let mut loaded = self.load(queries)?;
-            let is_likely = self.trusts_stored() && expected.lists < self.index.layout.lists();
-            let found = is_likely.then(|| loaded.scan(expected.lists)).transpose()?;
-            Result::<_>::Ok((loaded, found))
-        });
-        let ((mut loaded, found), depth) = (guessed?, depth?);
-        if let Some(found) = found.filter(|_| depth.lists == expected.lists) {
-            return self.complete(queries, by_clusters(found, depth));
-        }
-        if !self.scans(queries.rows.len(), depth.lists) {
-            return loaded.exact().map(by_exact);
-        }
-        let found = match depth.lists < self.index.layout.lists() {
-            true => loaded.scan(depth.lists)?,
-            false => loaded.exact()?,
-        };
-        drop(loaded);
-        self.complete(queries, by_clusters(found, depth))
-    }
-
     /// The stored calibration knows nothing of a filter, which may take away just a query's neighbourhood.
     /// But the eligible rows among its nearest of all are found with the recall of that search.
     fn answer_by_surplus(&self, queries: &Queries<'_>, filter: &RowSet) -> Result<Found> {
@@ -266,7 +235,7 @@ impl Searching<'_> {
     }
 
     /// Searches exactly for the queries whose lists held fewer than k eligible rows.
-    fn complete(&self, queries: &Queries<'_>, mut found: Found) -> Result<Found> {
+    pub fn complete(&self, queries: &Queries<'_>, mut found: Found) -> Result<Found> {
         let Search { k, radius, .. } = self.request.search;
         if radius == f64::INFINITY && found.rows.len() < found.len() * k {
             let is_short =
@@ -318,88 +287,6 @@ impl Searching<'_> {
         Ok(found)
     }
 
-    /// The depth that a sample of the queries needs.
-    fn calibrate(&self, queries: &Queries<'_>, expected: Depth) -> Result<Depth> {
-        let (count, lists, recall) = (
-            queries.rows.len(),
-            self.index.layout.lists(),
-            self.request.recall,
-        );
-        let everything = Depth { lists, recall: 1.0 };
-        if recall == 1.0 {
-            return Ok(everything);
-        }
-        let is_stored = self.index.calibration.is_some();
-        let usual = self.trusts_stored().then_some(expected.lists);
-        let size = match is_stored {
-            true => (count / 8).clamp(128, 256),
-            false => (count / 128).clamp(512, 1024),
-        };
-        // With few neighbours each, more queries are needed for the same error.
-        let size = count.min(size * (8 / self.request.search.k).clamp(1, 4));
-        let shuffle = Shuffle::new(0..count);
-        let sample = Vec::from_iter((0..size).map(|step| shuffle.at(step)));
-        queries.with_subset(&sample, |sample| {
-            // Under a filter, the nearest lists say nothing about the rest.
-            let mut seen = if self.filter.is_some() {
-                lists
-            } else {
-                REFERENCE_DEPTH * expected.lists.max(4)
-            };
-            loop {
-                seen = if 3 * seen < lists { seen } else { lists };
-                let ranks = self.true_ranks(sample, (seen < lists).then_some(seen))?;
-                if ranks.iter().map(Vec::len).sum::<usize>() < LEAST_NEIGHBORS {
-                    return Ok(if is_stored { expected } else { everything });
-                }
-                match batch_depth(&ranks, usual, [seen, lists], recall) {
-                    Some(depth) => return Ok(depth),
-                    None => seen *= 4,
-                }
-            }
-        })
-    }
-
-    /// For each query, the ranks of the lists that hold its neighbours: within `depth` lists, or in all.
-    pub fn true_ranks(&self, queries: &Queries<'_>, depth: Option<usize>) -> Result<Vec<Vec<u32>>> {
-        let homes = self
-            .index
-            .clusters
-            .as_ref()
-            .map_or(&[][..], |clusters| &clusters.homes);
-        let (mut loaded, k) = (self.load(queries)?, self.request.search.k);
-        let found = match depth {
-            Some(depth) => loaded.scan(depth)?,
-            None => loaded.exact()?,
-        };
-        let others = |query: usize| {
-            let own = queries.selves.map(|selves| selves[query]);
-            let rows = found.rows[found.span(query)].iter();
-            rows.filter(move |&&row| Some(row) != own)
-                .take(k - usize::from(own.is_some()))
-        };
-        let mut lists = vec![0; found.len() * k];
-        let each = lists
-            .par_chunks_mut(k)
-            .enumerate()
-            .with_min_len((1 << 16) / k);
-        let counts: Vec<_> = each
-            .map(|(query, lists)| {
-                lists
-                    .iter_mut()
-                    .zip(others(query))
-                    .map(|(list, &row)| *list = homes[row as usize])
-                    .count()
-            })
-            .collect();
-        loaded.rank(&mut lists, k)?;
-        Ok(lists
-            .chunks(k)
-            .zip(counts)
-            .map(|(ranks, count)| ranks[..count].to_vec())
-            .collect())
-    }
-
     /// The depth that the rows' own calibration gives, or a guess without one. `None` if no scan is allowed.
     fn expected_depth(&self) -> Option<Depth> {
         let Request {
@@ -426,8 +313,12 @@ impl Searching<'_> {
     }
 
     /// Whether to scan to this depth, and not to search exactly.
-    fn scans(&self, queries: usize, depth: usize) -> bool {
-        let (work, rates) = (self.work(queries), self.rates());
+    pub fn scans(&self, queries: usize, depth: usize) -> bool {
+        let rates = match self.is_scored() {
+            true => Rates::either(self.index.dim),
+            false => self.rates(),
+        };
+        let work = self.work(queries);
         self.is_named()
             || (self.request.search.precision != Precision::Single
                 && work.scan(&rates, depth) < work.exact(&rates))
@@ -439,11 +330,6 @@ impl Searching<'_> {
             .expected_depth()
             .map_or(f64::INFINITY, |depth| work.scan(rates, depth.lists));
         scan.min(work.exact(rates))
-    }
-
-    /// Whether the stored calibration holds for queries that are like the rows.
-    fn trusts_stored(&self) -> bool {
-        self.index.calibration.is_some() && self.filter.is_none()
     }
 
     fn is_named(&self) -> bool {
@@ -537,7 +423,7 @@ impl Searching<'_> {
     }
 }
 
-fn by_clusters(found: Found, depth: Depth) -> Found {
+pub(super) fn by_clusters(found: Found, depth: Depth) -> Found {
     let report = Report {
         by_clusters: found.len(),
         missed: 1.0 - depth.recall,
@@ -546,7 +432,7 @@ fn by_clusters(found: Found, depth: Depth) -> Found {
     Found { report, ..found }
 }
 
-fn by_exact(found: Found) -> Found {
+pub(super) fn by_exact(found: Found) -> Found {
     let report = Report {
         by_exact: found.len(),
         ..Report::default()

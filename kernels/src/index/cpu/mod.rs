@@ -306,7 +306,7 @@ impl Loaded for Batch<'_> {
 }
 
 /// The rows' operand, if scores are used.
-pub(super) fn columns<'a>(searching: &Searching<'a>) -> Result<Option<&'a Panels>> {
+fn columns<'a>(searching: &Searching<'a>) -> Result<Option<&'a Panels>> {
     let Searching {
         job, index, rows, ..
     } = searching;

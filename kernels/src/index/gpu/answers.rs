@@ -24,7 +24,9 @@ impl Answers {
     pub fn new(queries: usize, k: usize) -> Self {
         Self {
             k,
-            distances: Vec::with_capacity(queries * k), rows: Vec::with_capacity(queries * k), counts: Vec::with_capacity(queries),
+            distances: Vec::with_capacity(queries * k),
+            rows: Vec::with_capacity(queries * k),
+            counts: Vec::with_capacity(queries),
         }
     }
 
@@ -88,7 +90,13 @@ impl Answers {
         } = self;
         let (mut starts, mut end) = (Vec::with_capacity(counts.len() + 1), 0);
         for (query, &count) in counts.iter().enumerate() {
-            let own = query * k..query * k + if count < OVERFLOWED { count as usize } else { 0 };
+            let own = query * k
+                ..query * k
+                    + if count < OVERFLOWED {
+                        count as usize
+                    } else {
+                        0
+                    };
             starts.push(end);
             if end < own.start {
                 rows.copy_within(own.clone(), end);
