@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use datafusion::common::{config_datafusion_err, config_err};
 use datafusion::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::error::Result;
-use datafusion_cuda_kernels::device::{Budget, Job, Placement};
+use datafusion_cuda_kernels::device::{Budget, Gpu, Job, Placement};
 
 /// A session's `cuda.*` settings, as a DataFusion configuration extension.
 ///
@@ -107,8 +107,13 @@ impl ExtensionOptions for CudaOptions {
             let known = SETTINGS.map(Setting::key).join(", ");
             return config_err!("there is no setting cuda.{name}; the settings are {known}");
         };
-        (setting.write)(&mut self.settings, value)
+        let mut changed = self.settings.clone();
+        (setting.write)(&mut changed, value)
             .ok_or_else(|| config_datafusion_err!("{}", setting.refusal(&setting.key(), value)))?;
+        if name == ORDINAL.name {
+            changed.select_gpu()?;
+        }
+        self.settings = changed;
         self.given(name);
         Ok(())
     }
@@ -129,6 +134,16 @@ pub(crate) struct Settings {
     pub device: Placement,
     pub rewrite: bool,
     pub budget: Budget,
+    pub ordinal: Option<u16>,
+    pub distribute: Distribute,
+}
+
+/// Which inputs are spread over a session's workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Distribute {
+    Auto,
+    Always,
+    Never,
 }
 
 impl Settings {
@@ -138,8 +153,37 @@ impl Settings {
         let options = options.cloned().unwrap_or_default();
         match options.refused.first() {
             Some((_, refusal)) => config_err!("{refusal}"),
-            None => Ok(options.settings),
+            None => options.settings.select_gpu().map(|()| options.settings),
         }
+    }
+
+    fn select_gpu(&self) -> Result<()> {
+        self.ordinal.map_or(Ok(()), |ordinal| {
+            Gpu::select(ordinal).map_err(|error| {
+                config_datafusion_err!("cuda.ordinal cannot be {ordinal}: {error}")
+            })
+        })
+    }
+
+    /// The settings that go with a plan to another process. That keeps its own GPU, and its own value
+    /// for whatever is `auto` here.
+    #[cfg(feature = "proto")]
+    pub fn exported(&self) -> Vec<(String, String)> {
+        let settings = SETTINGS
+            .iter()
+            .filter(|setting| setting.name != ORDINAL.name);
+        let entries = settings.map(|setting| (setting.key(), (setting.read)(self)));
+        entries.filter(|(_, value)| value != "auto").collect()
+    }
+
+    /// These settings, overridden by what another process [`exported`](Self::exported).
+    #[cfg(feature = "proto")]
+    pub fn importing(mut self, entries: &[(String, String)]) -> Option<Self> {
+        for (key, value) in entries {
+            let setting = SETTINGS.iter().find(|setting| setting.key() == *key)?;
+            (setting.write)(&mut self, value)?;
+        }
+        Some(self)
     }
 
     /// A new piece of work, charged to the session's memory account.
@@ -153,6 +197,8 @@ impl Settings {
             device: Placement::Auto,
             rewrite: true,
             budget: Budget::default(),
+            ordinal: None,
+            distribute: Distribute::Auto,
         }
     }
 
@@ -206,7 +252,8 @@ impl Setting {
     }
 }
 
-pub(crate) const SETTINGS: [&Setting; 3] = [&DEVICE, &MEMORY_LIMIT, &REWRITE];
+pub(crate) const SETTINGS: [&Setting; 5] =
+    [&DEVICE, &MEMORY_LIMIT, &REWRITE, &ORDINAL, &DISTRIBUTE];
 
 const DEVICE: Setting = Setting {
     name: "device",
@@ -248,6 +295,38 @@ const REWRITE: Setting = Setting {
     read: |settings| settings.rewrite.to_string(),
     write: |settings, text| {
         settings.rewrite = text.to_ascii_lowercase().parse().ok()?;
+        Some(())
+    },
+};
+
+const ORDINAL: Setting = Setting {
+    name: "ordinal",
+    allowed: "a number from 0, or 'auto'",
+    description: "Which of the visible GPUs the process uses. It uses one, so set this before the \
+        GPU starts. 'auto' takes the one that the process has chosen, or else the first.",
+    read: |settings| (settings.ordinal).map_or("auto".to_owned(), |ordinal| ordinal.to_string()),
+    write: |settings, text| {
+        settings.ordinal = match text.eq_ignore_ascii_case("auto") {
+            true => None,
+            false => Some(text.parse().ok()?),
+        };
+        Some(())
+    },
+};
+
+const DISTRIBUTE: Setting = Setting {
+    name: "distribute",
+    allowed: "'auto', 'always' or 'never'",
+    description: "What a session that has workers spreads over them. 'auto' spreads large files \
+        and stored indexes. 'always' also spreads small files, and sends tables from memory.",
+    read: |settings| format!("{:?}", settings.distribute).to_lowercase(),
+    write: |settings, text| {
+        settings.distribute = match text.to_ascii_lowercase().as_str() {
+            "auto" => Distribute::Auto,
+            "always" => Distribute::Always,
+            "never" => Distribute::Never,
+            _ => return None,
+        };
         Some(())
     },
 };

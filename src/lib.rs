@@ -14,6 +14,8 @@
 #![deny(unsafe_code)]
 
 mod boosting;
+#[cfg(feature = "proto")]
+mod codec;
 mod config;
 mod dataframe;
 mod distance;
@@ -32,6 +34,8 @@ pub mod slt;
 mod status;
 mod vector;
 
+#[cfg(feature = "proto")]
+pub use codec::{LogicalCodec, PhysicalCodec};
 pub use config::{CudaOptions, parse_size};
 pub use dataframe::{DataFrameExt, NeighborOptions};
 pub use datafusion_cuda_kernels::device::Placement;

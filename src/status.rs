@@ -1,17 +1,25 @@
 //! `cuda_status()`: the GPU that was found, or why none was, and the counters.
 
+use std::fmt;
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::catalog::streaming::StreamingTable;
-use datafusion::catalog::{TableFunction, TableFunctionArgs, TableFunctionImpl, TableProvider};
+use datafusion::catalog::{
+    Session, TableFunction, TableFunctionArgs, TableFunctionImpl, TableProvider,
+};
 use datafusion::common::plan_err;
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, SessionStateBuilder, TaskContext};
-use datafusion::logical_expr::{DocSection, Documentation};
+use datafusion::logical_expr::{DocSection, Documentation, Expr, TableType};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::PartitionStream;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+};
 use datafusion_cuda_kernels::Error;
 use datafusion_cuda_kernels::device::{Budget, Gpu, totals};
 
@@ -39,7 +47,7 @@ nothing has yet. The result has the text columns `name` and `value`, and these r
 |---|---|
 | `available` | `true` if there is a usable GPU |
 | `reason`, `remedy` | only without a GPU: why, and what to do |
-| `gpu`, `compute_capability`, `driver_cuda_version`, `gpu_memory` | only with a GPU: the card, its driver and its bytes |
+| `gpu`, `gpu_ordinal`, `compute_capability`, `driver_cuda_version`, `gpu_memory` | only with a GPU: the card, its driver and its bytes |
 | `nvrtc_version`, `nvrtc_path` | only with a GPU: the compiler |
 | `launches`, `bytes_to_gpu`, `bytes_from_gpu` | totals for the process |
 | `fallbacks` | steps in the process that were meant for the GPU and ran on the CPU |
@@ -52,6 +60,7 @@ nothing has yet. The result has the text columns `name` and `value`, and these r
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 struct CudaStatus;
 
 impl TableFunctionImpl for CudaStatus {
@@ -59,36 +68,126 @@ impl TableFunctionImpl for CudaStatus {
         if !args.exprs().is_empty() {
             return plan_err!("{NAME} takes no arguments");
         }
-        let fields = ["name", "value"].map(|name| Field::new(name, DataType::Utf8, false));
-        let schema = Arc::new(Schema::new(fields.to_vec()));
-        let rows = Arc::new(StatusRows(Arc::clone(&schema)));
-        Ok(Arc::new(StreamingTable::try_new(schema, vec![rows])?))
+        Ok(Arc::new(Self))
     }
+}
+
+#[async_trait]
+impl TableProvider for CudaStatus {
+    fn schema(&self) -> SchemaRef {
+        schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or_else(|| vec![0, 1]);
+        Ok(Arc::new(StatusExec::try_new(columns)?))
+    }
+}
+
+fn schema() -> SchemaRef {
+    let fields = ["name", "value"].map(|name| Field::new(name, DataType::Utf8, false));
+    Arc::new(Schema::new(fields.to_vec()))
 }
 
 /// Reads the status on each execution, so that a view or a prepared statement stays current.
 #[derive(Debug)]
-struct StatusRows(SchemaRef);
+pub(crate) struct StatusExec {
+    columns: Vec<usize>,
+    properties: Arc<PlanProperties>,
+}
 
-impl PartitionStream for StatusRows {
-    fn schema(&self) -> &SchemaRef {
-        &self.0
+impl StatusExec {
+    pub fn try_new(columns: Vec<usize>) -> Result<Self> {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(Arc::new(schema().project(&columns)?)),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Final,
+            Boundedness::Bounded,
+        );
+        Ok(Self {
+            columns,
+            properties: Arc::new(properties),
+        })
+    }
+}
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.table::<CudaStatus>();
+    registry.plan::<StatusExec>();
+}
+
+#[cfg(feature = "proto")]
+impl crate::codec::Portable for StatusExec {
+    type Spec = Vec<usize>;
+
+    fn spec(&self) -> Result<impl serde::Serialize> {
+        Ok(&self.columns)
     }
 
-    fn execute(&self, context: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let schema = Arc::clone(&self.0);
+    fn from_spec(columns: Vec<usize>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
+        Self::try_new(columns)
+    }
+}
+
+impl DisplayAs for StatusExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl ExecutionPlan for StatusExec {
+    fn name(&self) -> &str {
+        Self::static_name()
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        Vec::new()
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(
+        self: Arc<Self>,
+        _: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(self)
+    }
+
+    fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let columns = self.columns.clone();
         let batch = async move {
             let job = Settings::of(context.session_config().options())?.job();
             let rows = run_blocking(&job, |job| Ok(rows(job.budget()))).await?;
             let names = StringArray::from_iter_values(rows.iter().map(|row| row.0));
             let values = StringArray::from_iter_values(rows.iter().map(|row| &row.1));
-            Ok(RecordBatch::try_new(
-                schema,
-                vec![Arc::new(names), Arc::new(values)],
-            )?)
+            let batch = RecordBatch::try_new(schema(), vec![Arc::new(names), Arc::new(values)])?;
+            Ok(batch.project(&columns)?)
         };
         let stream = futures::stream::once(batch);
-        Box::pin(RecordBatchStreamAdapter::new(Arc::clone(&self.0), stream))
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            stream,
+        )))
     }
 }
 
@@ -99,6 +198,7 @@ fn rows(session: &Budget) -> Vec<(&'static str, String)> {
     match &gpu {
         Ok(gpu) => rows.extend([
             ("gpu", gpu.info().name.clone()),
+            ("gpu_ordinal", gpu.info().ordinal.to_string()),
             ("compute_capability", version(gpu.info().compute_capability)),
             ("driver_cuda_version", version(gpu.info().driver_version)),
             ("gpu_memory", gpu.info().total_memory.to_string()),

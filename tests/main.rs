@@ -1,6 +1,8 @@
 //! All tests of this crate, in one binary. Those that need a GPU are skipped without one.
 
 mod boosting;
+#[cfg(feature = "proto")]
+mod codec;
 mod distance;
 mod embedding;
 mod neighbors;
@@ -19,6 +21,8 @@ fn main() {
     distance::add(&mut suite);
     neighbors::add(&mut suite);
     boosting::add(&mut suite);
+    #[cfg(feature = "proto")]
+    codec::add(&mut suite);
     session::add(&mut suite);
     embedding::add(&mut suite);
     tpch::add(&mut suite);

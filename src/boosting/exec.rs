@@ -112,10 +112,28 @@ fn in_one_stage(last: &AggregateExec) -> Result<Option<Arc<dyn ExecutionPlan>>> 
 }
 
 #[derive(Debug)]
-struct TrainExec {
+pub(super) struct TrainExec {
     input: Arc<dyn ExecutionPlan>,
     settings: Settings,
     metrics: ExecutionPlanMetricsSet,
+}
+
+#[cfg(feature = "proto")]
+impl crate::codec::Portable for TrainExec {
+    type Spec = Settings;
+
+    fn spec(&self) -> Result<impl serde::Serialize> {
+        Ok(&self.settings)
+    }
+
+    fn from_spec(settings: Settings, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
+        let [input] = datafusion::common::utils::take_function_args("TrainExec", inputs)?;
+        Ok(Self {
+            input,
+            settings,
+            metrics: ExecutionPlanMetricsSet::new(),
+        })
+    }
 }
 
 impl DisplayAs for TrainExec {

@@ -47,3 +47,18 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
         .push(Arc::new(exec::TrainOffTheWorkers));
     planner::add_table_function(builder, nodes::NodeTable);
 }
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.plan::<exec::TrainExec>();
+    registry.aggregate::<train::Train>();
+    registry.scalars("shared models", || {
+        let remembering = |proba| {
+            predict::Predict::new(proba)
+                .with_memory()
+                .map(ScalarUDF::from)
+        };
+        let all = [false, true].into_iter().filter_map(remembering);
+        all.chain([models::seal_function()]).map(Arc::new).collect()
+    });
+}

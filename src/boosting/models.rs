@@ -138,6 +138,10 @@ fn unseal(column: &dyn Array) -> Option<&ArrayRef> {
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Seal(Signature);
 
+pub(super) fn seal_function() -> ScalarUDF {
+    Seal(Signature::any(1, Volatility::Volatile)).into()
+}
+
 impl ScalarUDFImpl for Seal {
     fn name(&self) -> &str {
         "seal_model"
@@ -214,11 +218,8 @@ fn share(mut expr: Expr) -> Result<Transformed<Expr>> {
                     && query.outer_ref_columns.is_empty() =>
             {
                 let model = Expr::Column(query.subquery.schema().qualified_field(0).into());
-                let wrapped = LogicalPlanBuilder::from(Arc::clone(&query.subquery)).project([
-                    ScalarUDF::from(Seal(Signature::any(1, Volatility::Volatile)))
-                        .call(vec![model])
-                        .alias("model"),
-                ])?;
+                let wrapped = LogicalPlanBuilder::from(Arc::clone(&query.subquery))
+                    .project([seal_function().call(vec![model]).alias("model")])?;
                 (query.subquery, changed) = (Arc::new(wrapped.build()?), true);
             }
             Some(model) => {

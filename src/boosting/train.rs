@@ -27,8 +27,13 @@ const ROW_BYTES: usize = 48;
 const CLASS_BYTES: usize = 16;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Train {
     is_weighted: bool,
+    #[cfg_attr(
+        feature = "proto",
+        serde(skip, default = "crate::codec::own_signature")
+    )]
     signature: Signature,
 }
 

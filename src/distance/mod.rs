@@ -43,3 +43,16 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
         .push(Arc::new(sort_keys::ProjectSortKeys));
     planner::add_table_function(builder, pairwise::PairwiseDistances);
 }
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    pairwise::codecs(registry);
+    // By name alone, these would come back as ours.
+    let stock = || {
+        rewrite::TWINS
+            .iter()
+            .map(|[stock, _]| Arc::clone(stock))
+            .collect()
+    };
+    registry.scalars("stock distances", stock);
+}

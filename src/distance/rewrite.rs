@@ -17,7 +17,7 @@ use super::function::DistanceFunction;
 use crate::config::Settings;
 
 /// Each of DataFusion's functions, and ours of the same name.
-static TWINS: LazyLock<Vec<[Arc<ScalarUDF>; 2]>> = LazyLock::new(|| {
+pub(super) static TWINS: LazyLock<Vec<[Arc<ScalarUDF>; 2]>> = LazyLock::new(|| {
     let stock = [
         distance::array_distance_udf(),
         cosine_distance::cosine_distance_udf(),

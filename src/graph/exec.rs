@@ -30,11 +30,13 @@ use crate::neighbors::exec::base::Table;
 use crate::neighbors::options::{describe, show};
 
 #[derive(Debug)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Spec {
     pub function: Function,
     pub graph: Graph,
     /// How many columns of the input come before its id and its vector.
     pub keys: usize,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::schema"))]
     pub schema: SchemaRef,
     pub settings: Settings,
 }
@@ -62,6 +64,20 @@ impl GraphExec {
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
         }
+    }
+}
+
+#[cfg(feature = "proto")]
+impl crate::codec::Portable for GraphExec {
+    type Spec = Spec;
+
+    fn spec(&self) -> Result<impl serde::Serialize> {
+        Ok(&*self.spec)
+    }
+
+    fn from_spec(spec: Spec, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
+        let [input] = take_function_args(Self::static_name(), inputs)?;
+        Ok(Self::new(input, Arc::new(spec)))
     }
 }
 

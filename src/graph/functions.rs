@@ -14,6 +14,7 @@ const SECTION: DocSection = DocSection {
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Function {
     KnnGraph,
     NearDuplicates,

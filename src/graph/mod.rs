@@ -15,3 +15,9 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
     planner::add_table_function(builder, Function::KnnGraph);
     planner::add_table_function(builder, Function::NearDuplicates);
 }
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.operation::<operation::GraphOperation>();
+    registry.plan::<exec::GraphExec>();
+}

@@ -22,6 +22,7 @@ const DEFAULT_RECALL: f64 = 0.95;
 
 /// Its one input has the keys of the partitions, the id, and the vector.
 #[derive(Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct GraphOperation {
     pub function: Function,
     /// The result's columns.

@@ -14,3 +14,9 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
     planner::add_table_function(builder, knn_join::KnnJoinFunction);
     rewrite::register(builder);
 }
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.operation::<operation::KnnJoinOperation>();
+    registry.plan::<exec::KnnJoinExec>();
+}

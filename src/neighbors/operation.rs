@@ -43,6 +43,7 @@ pub(super) struct Side {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Origin {
     Function,
     /// Plain SQL, whose k may be 0 and has no default.
@@ -102,9 +103,12 @@ impl Side {
 
 /// Each input has its columns of the result, then its keys, then in the base its ties, then its vector.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct KnnJoinOperation {
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct KnnJoinOperation {
     keys: usize,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::sort_options"))]
     ties: Vec<SortOptions>,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::exprs"))]
     condition: Option<Expr>,
     radius_column: Option<String>,
     origin: Origin,

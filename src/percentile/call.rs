@@ -19,6 +19,7 @@ use crate::execution::kernel_error;
 
 /// The shape of an aggregate's arguments: a value, then a weight, p and centroids where it has them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Kind {
     Percentile,
     WeightedPercentile,

@@ -24,15 +24,21 @@ use crate::config::Settings;
 use crate::execution::constant;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct DigestAggregate {
     pub kind: Kind,
     /// A UDAF sees no configuration, so a rule puts it here.
     pub settings: Option<Settings>,
     /// DataFusion's own function, if this stands in for one. It lends its name and signature, so
     /// that nothing else in the plan changes.
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::stock_aggregate"))]
     pub replaces: Option<Arc<AggregateUDF>>,
     /// `WITHIN GROUP (ORDER BY x DESC)`.
     pub descending: bool,
+    #[cfg_attr(
+        feature = "proto",
+        serde(skip, default = "crate::codec::own_signature")
+    )]
     signature: Signature,
 }
 

@@ -38,3 +38,8 @@ pub(crate) fn register(builder: &mut SessionStateBuilder) {
     let rules = builder.physical_optimizer_rules().get_or_insert_default();
     rules.push(Arc::new(exec::UsePercentileExec));
 }
+
+#[cfg(feature = "proto")]
+pub(crate) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.aggregate::<DigestAggregate>();
+}

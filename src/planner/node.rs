@@ -49,30 +49,38 @@ pub(crate) fn node(
     inputs: Vec<LogicalPlan>,
     options: Options,
 ) -> Result<LogicalPlan> {
-    let schema = Arc::new(operation.schema(&inputs)?);
-    let node = Node {
-        operation: Arc::new(operation),
-        inputs,
-        options,
-        filters: Vec::new(),
-        schema,
-    };
+    let node = Node::new(Arc::new(operation), inputs, options, Vec::new())?;
     Ok(LogicalPlan::Extension(Extension {
         node: Arc::new(node),
     }))
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Node {
-    operation: Arc<dyn Operation>,
+pub(crate) struct Node {
+    pub operation: Arc<dyn Operation>,
     pub inputs: Vec<LogicalPlan>,
-    options: Options,
+    pub options: Options,
     /// Conditions on the result, such as `random() < 0.1`; see [`Node::intercept`].
-    filters: Vec<Expr>,
+    pub filters: Vec<Expr>,
     pub schema: DFSchemaRef,
 }
 
 impl Node {
+    pub fn new(
+        operation: Arc<dyn Operation>,
+        inputs: Vec<LogicalPlan>,
+        options: Options,
+        filters: Vec<Expr>,
+    ) -> Result<Self> {
+        Ok(Self {
+            schema: Arc::new(operation.schema(&inputs)?),
+            operation,
+            inputs,
+            options,
+            filters,
+        })
+    }
+
     pub fn of(plan: &LogicalPlan) -> Option<&Self> {
         match plan {
             LogicalPlan::Extension(extension) => extension.node.as_any().downcast_ref(),
@@ -162,13 +170,8 @@ impl UserDefinedLogicalNodeCore for Node {
             filters.push(filter.clone());
             inputs.clone_from(&self.inputs);
         }
-        Ok(Self {
-            operation: Arc::clone(&self.operation),
-            options: self.options.with_expressions(exprs),
-            schema: Arc::new(self.operation.schema(&inputs)?),
-            inputs,
-            filters,
-        })
+        let options = self.options.with_expressions(exprs);
+        Self::new(Arc::clone(&self.operation), inputs, options, filters)
     }
 
     fn necessary_children_exprs(&self, outputs: &[usize]) -> Option<Vec<Vec<usize>>> {

@@ -1,5 +1,6 @@
 //! The options of a plan node. They stay expressions until physical planning, as any may be a parameter.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use datafusion::arrow::datatypes::DataType;
@@ -13,29 +14,34 @@ use datafusion_cuda_kernels::distance::Metric;
 
 /// Each getter gives `None` for an option that is absent or NULL.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Options {
-    function: &'static str,
-    values: Vec<(&'static str, Expr)>,
+    function: Cow<'static, str>,
+    names: Vec<Cow<'static, str>>,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::exprs"))]
+    values: Vec<Expr>,
 }
 
 impl Options {
     /// No options. Errors will name `function`.
     pub fn new(function: &'static str) -> Self {
         Self {
-            function,
+            function: function.into(),
+            names: Vec::new(),
             values: Vec::new(),
         }
     }
 
     #[must_use]
     pub fn with(mut self, name: &'static str, value: Expr) -> Self {
-        self.values.push((name, value));
+        self.names.push(name.into());
+        self.values.push(value);
         self
     }
 
     /// Whether no option waits for a parameter, so that all can be checked now.
     pub fn are_bound(&self) -> bool {
-        !self.values.iter().any(|(_, value)| has_parameter(value))
+        !self.values.iter().any(has_parameter)
     }
 
     pub fn integer(&self, name: &str) -> Result<Option<i64>> {
@@ -102,10 +108,10 @@ impl Options {
         accepts: fn(&DataType) -> bool,
         data_type: DataType,
     ) -> Result<ScalarValue> {
-        let Some((_, expr)) = self.values.iter().find(|(known, _)| *known == name) else {
+        let Some(index) = self.names.iter().position(|known| known == name) else {
             return Ok(ScalarValue::Null);
         };
-        let (function, expr) = (self.function, expr.clone().unalias());
+        let (function, expr) = (&self.function, self.values[index].clone().unalias());
         if has_parameter(&expr) {
             return plan_err!("{function} needs {name}, but no value was given for {expr}");
         }
@@ -124,14 +130,14 @@ impl Options {
     }
 
     pub(super) fn expressions(&self) -> Vec<Expr> {
-        self.values.iter().map(|(_, value)| value.clone()).collect()
+        self.values.clone()
     }
 
     pub(super) fn with_expressions(&self, values: Vec<Expr>) -> Self {
-        let names = self.values.iter().map(|(name, _)| *name);
         Self {
-            function: self.function,
-            values: names.zip(values).collect(),
+            function: self.function.clone(),
+            names: self.names.clone(),
+            values,
         }
     }
 }
@@ -144,8 +150,11 @@ fn has_parameter(expr: &Expr) -> bool {
 /// Each option, after a space.
 impl fmt::Display for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.values.iter().try_for_each(|(name, value)| {
-            write!(f, " {name}={}", value.clone().unalias().human_display())
-        })
+        self.names
+            .iter()
+            .zip(&self.values)
+            .try_for_each(|(name, value)| {
+                write!(f, " {name}={}", value.clone().unalias().human_display())
+            })
     }
 }

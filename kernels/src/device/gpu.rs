@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
+use parking_lot::Mutex;
 
 use super::launch::Modules;
 use super::memory::MemoryPool;
@@ -18,8 +19,10 @@ const OLDEST_DRIVER: u32 = 12;
 const MEMORY_SHARE: f64 = 0.9;
 
 static RUNTIME: OnceLock<Result<Gpu>> = OnceLock::new();
+/// Which of the visible GPUs is the process's, and whether it is too late to choose another.
+static ORDINAL: Mutex<(u16, bool)> = Mutex::new((0, false));
 
-/// The first visible GPU, with the compiler and the pools that all sessions share.
+/// The process's GPU, with the compiler and the pools that all sessions share.
 pub struct Gpu {
     info: GpuInfo,
     nvrtc: Nvrtc,
@@ -33,6 +36,8 @@ pub struct Gpu {
 
 #[derive(Debug, Clone)]
 pub struct GpuInfo {
+    /// Its place among the visible GPUs.
+    pub ordinal: u16,
     pub name: String,
     pub compute_capability: (u32, u32),
     /// The newest CUDA version that the driver serves.
@@ -59,6 +64,20 @@ impl Gpu {
             .get_or_init(Self::start)
             .as_ref()
             .map_err(Clone::clone)
+    }
+
+    /// Chooses among the visible GPUs, counted from 0. A process uses one, so this fails once
+    /// [`Self::get`] has tried another.
+    pub fn select(ordinal: u16) -> Result<()> {
+        match &mut *ORDINAL.lock() {
+            (current, true) if *current != ordinal => Err(Error::Invalid(format!(
+                "this process has already chosen GPU {current}, and uses only one"
+            ))),
+            (current, _) => {
+                *current = ordinal;
+                Ok(())
+            }
+        }
     }
 
     /// The runtime, if something has started it.
@@ -98,7 +117,20 @@ impl Gpu {
                 "Install the driver for CUDA 12 or later; in a container, pass the GPU in (docker run --gpus all)",
             ));
         }
-        let (device, info) = describe().map_err(driver_failed)?;
+        let ordinal = {
+            let (ordinal, is_fixed) = &mut *ORDINAL.lock();
+            *is_fixed = true;
+            *ordinal
+        };
+        let count = result::init().and_then(|()| result::device::get_count());
+        let count = count.map_err(driver_failed)?;
+        if i32::from(ordinal) >= count {
+            return Err(unavailable(
+                &format!("there is no GPU {ordinal}, as the process sees only {count}"),
+                "Start again with a lower cuda.ordinal; GPUs are counted from 0",
+            ));
+        }
+        let (device, info) = describe(ordinal).map_err(driver_failed)?;
         if info.driver_version.0 < OLDEST_DRIVER {
             return Err(unavailable(
                 &format!("the driver serves only CUDA {}", info.driver_version.0),
@@ -109,7 +141,7 @@ impl Gpu {
             let (major, minor) = info.compute_capability;
             return Err(unavailable(
                 &format!("{} has compute capability {major}.{minor}", info.name),
-                "Choose a GPU of capability 7.5 or later with CUDA_VISIBLE_DEVICES",
+                "Choose a GPU of capability 7.5 or later with cuda.ordinal",
             ));
         }
         let nvrtc = Nvrtc::find(info.driver_version.0, info.compute_capability)?;
@@ -138,15 +170,15 @@ impl Gpu {
     }
 }
 
-fn describe() -> Result<(sys::CUdevice, GpuInfo), DriverError> {
-    result::init()?;
-    let device = result::device::get(0)?;
+fn describe(ordinal: u16) -> Result<(sys::CUdevice, GpuInfo), DriverError> {
+    let device = result::device::get(ordinal.into())?;
     // SAFETY: `device` came from the driver.
     let get = |attribute| unsafe { result::device::get_attribute(device, attribute) };
     let mut version = 0;
     // SAFETY: the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
     let info = GpuInfo {
+        ordinal,
         name: result::device::get_name(device)?,
         compute_capability: (
             get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32,

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 
 /// The order p of a Minkowski distance: above 0, and possibly infinite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Order(u64);
 
 impl Order {
@@ -100,6 +101,7 @@ macro_rules! metrics {
     )*) => {
         /// A way to measure the distance between two vectors. Smaller is nearer.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
         pub enum Metric {
             $(#[doc = $summary] $variant $(($type))?,)*
         }

@@ -28,6 +28,7 @@ use tree::Forest;
 
 /// The graph to build.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Graph {
     pub search: Search,
     /// Whether each row is its own first neighbour, which counts in k.
@@ -38,6 +39,7 @@ pub struct Graph {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Algorithm {
     /// The fastest that meets the recall.
     #[default]

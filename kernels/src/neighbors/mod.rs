@@ -27,6 +27,7 @@ use crate::primitives::product::Product;
 
 /// What to find for each query.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Search {
     pub metric: Metric,
     /// The most matches for a query: at least 1, and `usize::MAX` for no limit.
@@ -57,6 +58,7 @@ impl Search {
 
 /// The arithmetic that finds candidates. It changes the speed, never the answer.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Precision {
     /// The fastest for the job's size, which for a small job is to measure every pair.
     #[default]

@@ -33,6 +33,7 @@ const STRIPS_PER_BLOCK: usize = 32;
 
 /// The instructions that multiply.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Product {
     /// `wgmma` on Hopper, and the portable form on other cards.
     #[default]

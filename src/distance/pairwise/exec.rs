@@ -79,6 +79,22 @@ impl PairwiseDistancesExec {
     }
 }
 
+#[cfg(feature = "proto")]
+impl crate::codec::Portable for PairwiseDistancesExec {
+    type Spec = (crate::codec::EncodedSchema, Metric, Settings, usize);
+
+    fn spec(&self) -> Result<impl serde::Serialize> {
+        let schema = crate::codec::EncodedSchema(self.schema());
+        let partitions = self.properties.partitioning.partition_count();
+        Ok((schema, self.metric, &self.settings, partitions))
+    }
+
+    fn from_spec(spec: Self::Spec, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
+        let (schema, metric, settings, partitions) = spec;
+        Self::try_new(inputs, schema.0, metric, settings, partitions)
+    }
+}
+
 impl DisplayAs for PairwiseDistancesExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         if format != DisplayFormatType::TreeRender {

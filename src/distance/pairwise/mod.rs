@@ -38,6 +38,7 @@ pub(crate) fn documentation() -> Documentation {
 /// The function, and its operation. The first input has the queries' columns and then their vector;
 /// the second has the base's id and vector.
 #[derive(Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct PairwiseDistances;
 
 impl TableFunction for PairwiseDistances {
@@ -128,6 +129,12 @@ impl Operation for PairwiseDistances {
             planned.session.config().target_partitions(),
         )?))
     }
+}
+
+#[cfg(feature = "proto")]
+pub(super) fn codecs(registry: &mut crate::codec::Registry) {
+    registry.operation::<PairwiseDistances>();
+    registry.plan::<PairwiseDistancesExec>();
 }
 
 fn check_vectors(inputs: &[LogicalPlan], metric: Metric) -> Result<()> {

@@ -1,6 +1,8 @@
 //! The operator of a neighbour join: it holds the base, and streams the queries past it.
 
 pub(crate) mod base;
+#[cfg(feature = "proto")]
+mod codec;
 mod gather;
 mod join;
 
@@ -45,6 +47,7 @@ const WIDE_BATCHES: usize = 4;
 
 /// What a join does. The inputs are laid out as `KnnJoinOperation` says.
 #[derive(Debug)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Spec {
     /// Its k may be 0.
     pub search: Search,
@@ -53,10 +56,12 @@ pub(super) struct Spec {
     /// The column of the queries whose one value replaces the search's radius.
     pub radius_column: Option<usize>,
     pub keys: usize,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::sort_options"))]
     pub ties: Vec<SortOptions>,
     pub condition: Option<Condition>,
     pub nulls: NullDistances,
     pub keep_unmatched: bool,
+    #[cfg_attr(feature = "proto", serde(with = "crate::codec::schema"))]
     pub schema: SchemaRef,
     pub settings: Settings,
 }
@@ -76,6 +81,7 @@ pub(super) struct Condition {
 
 /// Where the pairs rank that have no distance, because a vector is invalid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum NullDistances {
     Skip,
     First,

@@ -177,6 +177,15 @@ impl ExecutionPlan for PercentileExec {
         Some(self.metrics.clone_inner())
     }
 
+    /// Whoever reads the plan may run each partition in a process of its own, where they could not meet.
+    #[cfg(feature = "proto")]
+    fn try_to_proto(
+        &self,
+        context: &datafusion::physical_plan::proto::ExecutionPlanEncodeCtx<'_>,
+    ) -> Result<Option<datafusion_proto::protobuf::PhysicalPlanNode>> {
+        self.partial.try_to_proto(context)
+    }
+
     fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
         self.partial.child_stats_requests(partition)
     }
