@@ -8,9 +8,10 @@
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::io::{Read, Seek};
 use std::sync::Arc;
 use std::time::Instant;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::distance::Metric;
@@ -19,13 +20,18 @@ use datafusion_cuda_kernels::index::{Algorithm, Found, Part, Request, Segment, S
 use datafusion_cuda_kernels::neighbors::{Rows, Search, Searcher};
 use datafusion_cuda_kernels::vectors::Vectors;
 use rand::prelude::*;
+use rayon::prelude::*;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 /// The queries whose recall is measured, at k = 10. Larger k take fewer.
 const CHECKED_QUERIES: usize = 2000;
+/// Larger tables are checked by the segment's own exact search, as a second copy might not fit the GPU.
+const MOST_PLAIN_BYTES: usize = 4 << 30;
 /// A case is repeated for about this many seconds.
 const SECONDS: f64 = 0.15;
+/// One that takes this long is timed once.
+const SLOW: f64 = 3.0;
 
 struct Table {
     bytes: Vec<u8>,
@@ -64,9 +70,9 @@ fn main() -> Result<()> {
     let [rows, queries, dim, cases @ ..] = &arguments[..] else {
         return Err("usage: index ROWS QUERIES DIM CASE...".into());
     };
-    let table = |path| {
+    let table = |path: &str| {
         Result::<_>::Ok(Arc::new(Table {
-            bytes: fs::read(path)?,
+            bytes: read(path)?,
             dim: dim.parse()?,
         }))
     };
@@ -133,6 +139,21 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// On all threads, as one takes a minute over ten million rows.
+fn read(path: &str) -> io::Result<Vec<u8>> {
+    const PART: usize = 64 << 20;
+    let mut bytes = vec![0; fs::metadata(path)?.len() as usize];
+    bytes
+        .par_chunks_mut(PART)
+        .enumerate()
+        .try_for_each(|(index, part)| {
+            let mut file = fs::File::open(path)?;
+            file.seek(io::SeekFrom::Start((index * PART) as u64))?;
+            file.read_exact(part)
+        })?;
+    Ok(bytes)
+}
+
 fn time_search(
     job: &Job,
     case: &Case<'_>,
@@ -175,17 +196,31 @@ fn time_search(
     let answers: Vec<_> = (0..checked.div_ceil(len))
         .map(answer)
         .collect::<Result<_>>()?;
-    let mut exact = Searcher::new(
-        job,
-        Rows::new(rows.vectors()).ordered(&eligible),
-        request.search,
-    )?;
+    let asked = Rows::new([queries.slice(0..checked)]);
+    let truth = if rows.bytes.len() <= MOST_PLAIN_BYTES {
+        Searcher::new(
+            job,
+            Rows::new(rows.vectors()).ordered(&eligible),
+            request.search,
+        )?
+        .search_all(&asked)?
+    } else {
+        let found = search(
+            job,
+            &parts,
+            &asked,
+            &Request {
+                algorithm: Algorithm::Exact,
+                ..request
+            },
+            None,
+        )?;
+        (0..checked)
+            .map(|query| found.matches(query).collect())
+            .collect()
+    };
     let (mut hits, mut total) = (0, 0);
-    for (query, truth) in exact
-        .search_all(&Rows::new([queries.slice(0..checked)]))?
-        .iter()
-        .enumerate()
-    {
+    for (query, truth) in truth.iter().enumerate() {
         let (found, kth) = (
             answers[query / len].matches(query % len),
             truth[truth.len() - 1].distance,
@@ -196,7 +231,6 @@ fn time_search(
             .count();
         total += truth.len();
     }
-    drop(exact);
     job.budget().restart_peak();
 
     let threads: usize = case.text("threads", "1").parse()?;
@@ -239,9 +273,10 @@ fn time<T>(mut run: impl FnMut() -> Result<T>) -> Result<(f64, T)> {
         let start = Instant::now();
         let answer = run()?;
         seconds.push(start.elapsed().as_secs_f64());
-        if seconds[1..].iter().sum::<f64>() > SECONDS || seconds[0] > 5.0 {
-            seconds.sort_by(f64::total_cmp);
-            return Ok((seconds[(seconds.len() - 1) / 2], answer));
+        if seconds[1..].iter().sum::<f64>() > SECONDS || seconds[0] > SLOW {
+            let timed = usize::from(seconds.len() > 1);
+            seconds[timed..].sort_by(f64::total_cmp);
+            return Ok((seconds[(timed + seconds.len()) / 2], answer));
         }
     }
 }
