@@ -78,13 +78,16 @@ impl Calibration {
     }
 }
 
-/// The depth that gives a batch its recall, from the ranks of a sample's neighbours within `seen` of all
-/// `lists`. It is `None` if they show that too many lie deeper. The `usual` depth, which a far larger
-/// sample of rows gave, stands unless this sample speaks against it.
+/// Whether a sample that `reached` this recall lets the stored depth stand, which a far larger sample gave.
+pub(super) fn confirms(reached: f64, recall: f64) -> bool {
+    reached >= recall - (0.5 * TOLERANCE).min(0.3 * (1.0 - recall))
+}
+
+/// The depth, of `least` or more, that gives a batch its recall, from the ranks of a sample's neighbours
+/// within `seen` of all `lists`. It is `None` if they show that too many lie deeper.
 pub(super) fn batch_depth(
     ranks: &[Vec<u32>],
-    usual: Option<usize>,
-    [seen, lists]: [usize; 2],
+    [least, seen, lists]: [usize; 3],
     recall: f64,
 ) -> Option<Depth> {
     let found = curve(ranks.iter().flatten(), seen);
@@ -97,19 +100,8 @@ pub(super) fn batch_depth(
     if unseen > 0.12 * (1.0 - recall) {
         return None;
     }
-    let at = |depth: usize| Depth {
-        lists: depth.min(lists),
-        recall: found[depth.min(seen) - 1] - unseen,
-    };
-    if let Some(usual) = usual
-        .map(at)
-        .filter(|usual| usual.recall >= recall - (0.6 * TOLERANCE).min(0.3 * (1.0 - recall)))
-    {
-        return Some(usual);
-    }
     let total: usize = ranks.iter().map(Vec::len).sum();
-    let mut depth =
-        (1 + found.partition_point(|&found| found - unseen < recall)).max(usual.unwrap_or(1));
+    let mut depth = (1 + found.partition_point(|&found| found - unseen < recall)).max(least);
     while depth < seen {
         let excess = |ranks: &Vec<u32>| {
             let within = ranks
@@ -124,7 +116,10 @@ pub(super) fn batch_depth(
         }
         depth += depth.div_ceil(24);
     }
-    Some(at(depth))
+    Some(Depth {
+        lists: depth.min(lists),
+        recall: found[depth.min(seen) - 1] - unseen,
+    })
 }
 
 /// The share of `ranks` below each depth from 1 to `lists`. Any that are deeper count as the last.

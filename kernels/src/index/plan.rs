@@ -39,6 +39,14 @@ pub(super) trait Loaded: Send {
     fn rank(&mut self, lists: &mut [u32], each: usize) -> Result<()>;
     /// The nearest eligible rows that a walk finds, and the queries for which it found too few.
     fn walk(&mut self, walk: &Walk<'_>) -> Result<(Found, Vec<usize>)>;
+
+    /// A scan to `depth`, or else the exact search.
+    fn search(&mut self, depth: Option<usize>) -> Result<Found> {
+        match depth {
+            Some(depth) => self.scan(depth),
+            None => self.exact(),
+        }
+    }
 }
 
 /// A request on its device.
@@ -378,10 +386,7 @@ impl Searching<'_> {
 
     /// A scan to `depth`, or else the exact search. On the GPU it may share a batch with other threads'.
     fn pooled(&self, queries: &Queries<'_>, depth: Option<usize>) -> Result<Found> {
-        let run = |queries: &Queries<'_>| match depth {
-            Some(depth) => self.load(queries)?.scan(depth),
-            None => self.load(queries)?.exact(),
-        };
+        let run = |queries: &Queries<'_>| self.load(queries)?.search(depth);
         if self.resident.is_none() || self.filter.is_some() || queries.selves.is_some() {
             return run(queries);
         }
