@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use datafusion_cuda_kernels::Error;
-use datafusion_cuda_kernels::device::{Job, Placement};
+use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::distance::Metric;
 use datafusion_cuda_kernels::graph::{Algorithm, Graph, Report};
 use datafusion_cuda_kernels::neighbors::{Precision, Rows, Search};
@@ -21,6 +21,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_both("descent::precision_matters", precision_matters);
     suite.on_both("descent::repeats_and_stops", repeats_and_stops);
     suite.on_both("descent::options", options);
+    suite.on_cpu("descent::is_chosen_if_it_pays", is_chosen_if_it_pays);
     suite.on_gpu("descent::overlapping_parts", overlapping_parts);
     suite.on_gpu("descent::huge::a_million_rows", a_million_rows);
 }
@@ -79,7 +80,7 @@ fn meets_the_recall(job: &Job) {
     ] {
         let report = meets(job, &descent(metric, 16, wanted), &dense(values, 24));
         assert!(report.seeded < 0.8 * 3000.0, "the seeds did the work");
-        assert!(report.rounds < 10, "{report:?}");
+        assert!(report.rounds < 20, "{report:?}");
     }
 }
 
@@ -158,10 +159,7 @@ fn precision_matters(job: &Job) {
 
     let values = generate(5, 2000, 16, PLAIN);
     let report = meets(job, &descent(Metric::L2, 10, 0.95), &dense(&values, 16));
-    assert_eq!(
-        report.in_half_precision > 0,
-        job.placement() == Placement::Gpu
-    );
+    assert_eq!(report.in_half_precision, 2000);
 }
 
 fn repeats_and_stops(job: &Job) {
@@ -217,6 +215,15 @@ fn options(job: &Job) {
             "{hits} of {all} within {radius}"
         );
     }
+}
+
+/// Under `l1` the exact scan is slow, so descent pays on few rows.
+fn is_chosen_if_it_pays(job: &Job) {
+    let graph = Graph {
+        algorithm: Algorithm::Auto,
+        ..descent(Metric::L1, 4, 0.995)
+    };
+    meets(job, &graph, &dense(&generate(10, 26_000, 5, PLAIN), 5));
 }
 
 fn overlapping_parts(job: &Job) {

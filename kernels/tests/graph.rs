@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         clusters_are_chosen_if_they_pay,
     );
     suite.on_both("graph::components_of_crowds", components_of_crowds);
+    suite.on_gpu("graph::each_pair_once", each_pair_once);
     suite.on_both("graph::a_small_memory_limit", a_small_memory_limit);
 }
 
@@ -405,6 +406,33 @@ fn components_of_crowds(job: &Job) {
             );
             assert!(HashSet::<&u32>::from_iter(&found).len() > 3);
             assert_eq!(report.valid_rows(), rows.len() - 2);
+        }
+    }
+}
+
+/// Under `ivf`, an exact graph of any size multiplies each pair once.
+fn each_pair_once(job: &Job) {
+    for (seed, (name, shape)) in (0..).zip(HOSTILE) {
+        let (metric, k, radius) = [
+            (Metric::L2, 12, f64::INFINITY),
+            (Metric::Cosine, 40, f64::INFINITY),
+            (Metric::SquaredL2, 5, 9.0),
+        ][seed as usize % 3];
+        for search in [
+            Search {
+                radius,
+                ..Search::nearest(metric, k)
+            },
+            Search::nearest(Metric::L2, 3),
+        ] {
+            let graph = Graph {
+                algorithm: Algorithm::Ivf,
+                ..Graph::exact(search)
+            };
+            let values = generate(seed, 3001, 9, shape);
+            let rows = dense(&values, 9);
+            let report = check(job, &graph, &rows, &whole(&rows), name);
+            assert_eq!(report.by_scan, report.valid_rows());
         }
     }
 }

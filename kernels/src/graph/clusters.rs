@@ -7,11 +7,11 @@ use rayon::prelude::*;
 
 use super::lists::{Lists, Matches, Rooms};
 use super::scan::Subset;
-use super::{Algorithm, Graph, Report, Sink};
+use super::{Algorithm, Graph, Report, Sink, has_gpu};
 use crate::Result;
-use crate::device::Job;
+use crate::device::{Budget, Gpu, Job};
 use crate::index::{self, Found, Index, Queries, Request, building_pays};
-use crate::neighbors::{Match, Search, pieces};
+use crate::neighbors::{Match, Precision, Search, pieces};
 
 /// The rows of a run, and their matches, at most.
 const RUN_ROWS: usize = 1 << 16;
@@ -20,6 +20,8 @@ const RUN_MATCHES: usize = 1 << 22;
 const USUAL_MATCHES: usize = 256;
 /// Clusters are left to the exact search if they would take more than this share of its time.
 const MOST_WORK: f64 = 0.8;
+/// An inbox takes 32 bytes for each neighbour.
+const MOST_HALVED_K: usize = 128;
 
 /// Whether clusters may be faster than the exact search.
 pub(super) fn may_pay(job: &Job, search: &Search, rows: usize, dim: usize) -> bool {
@@ -31,6 +33,24 @@ pub(super) fn may_pay(job: &Job, search: &Search, rows: usize, dim: usize) -> bo
     building_pays(job, &request, rows, dim, rows)
 }
 
+/// Whether [`Clusters::search_exactly`] can serve the search.
+pub(super) fn can_halve(job: &Job, search: &Search) -> bool {
+    search.metric.embedding().is_some()
+        && search.precision != Precision::Single
+        && search.k <= MOST_HALVED_K
+        && has_gpu(job)
+}
+
+/// Whether half the exact scan's products take longer than clustering and finding reaches, as they do
+/// from about 650,000 rows of 128 values or 300,000 of 768, and the rows fit the device.
+pub(super) fn halving_pays(job: &Job, rows: usize, dim: usize) -> bool {
+    let fits = |budget: &Budget| rows * (12 * dim + 2048) < budget.available();
+    rows * (dim + 64) >= 100_000_000 + 200_000 * dim
+        && has_gpu(job)
+        && fits(job.budget())
+        && Gpu::get().is_ok_and(|gpu| fits(gpu.budget()))
+}
+
 pub(super) struct Clusters<'a> {
     rows: &'a Subset<'a>,
     index: Index,
@@ -38,7 +58,7 @@ pub(super) struct Clusters<'a> {
     /// For a row and its k neighbours.
     request: Request,
     /// The time that the lists will take, as a share of the exact search's.
-    pub work: f64,
+    work: f64,
 }
 
 impl<'a> Clusters<'a> {
@@ -49,7 +69,7 @@ impl<'a> Clusters<'a> {
         search: &Search,
         rows: &'a Subset<'a>,
     ) -> Result<Option<Self>> {
-        let is_optional = graph.algorithm == Algorithm::Auto;
+        let is_optional = graph.algorithm == Algorithm::Auto && graph.recall < 1.0;
         let algorithm = if is_optional {
             index::Algorithm::Auto
         } else {
@@ -99,7 +119,7 @@ impl<'a> Clusters<'a> {
     ) -> Result<()> {
         let most = (RUN_MATCHES / self.width()).clamp(1, RUN_ROWS);
         let len = sources.len().div_ceil(sources.len().div_ceil(most).max(1));
-        let (rows, mut waiting) = (self.rows.rows(), None::<(Found, _)>);
+        let (rows, mut waiting) = (self.rows.rows(), None::<(Found, Range<usize>)>);
         let search = |run: Range<usize>| {
             let selves = Vec::from_iter(run.start as u32..run.end as u32);
             let queries = Queries {
@@ -113,7 +133,15 @@ impl<'a> Clusters<'a> {
             let (done, mut lists) = (waiting.take(), None);
             waiting = rayon::in_place_scope(|scope| {
                 scope.spawn(|_| {
-                    lists = done.map(|(found, run)| (self.lists(&found, run), found.report.missed))
+                    lists = done.map(|(found, run)| {
+                        (
+                            self.lists(
+                                &found,
+                                &Vec::from_iter((0..).zip(run.start as u32..run.end as u32)),
+                            ),
+                            found.report.missed,
+                        )
+                    })
                 });
                 run.map(search).transpose()
             })?;
@@ -126,6 +154,37 @@ impl<'a> Clusters<'a> {
         Ok(())
     }
 
+    /// Gives `sink` every row's exact list, from half the products of the exact scan. Returns the rows
+    /// that it leaves to that scan.
+    pub fn search_exactly(
+        &self,
+        job: &Job,
+        report: &mut Report,
+        sink: Sink<'_>,
+    ) -> Result<Subset<'a>> {
+        let (rows, search) = (self.rows.rows(), self.request.search);
+        let mut send = |found: &Found, settled: &[(u32, u32)]| {
+            report.by_scan += settled.len();
+            sink(self.lists(found, settled))
+        };
+        let mut left = self.index.search_mutually(job, &rows, search, &mut send)?;
+        // A few are soonest found while the index is still on the device.
+        if (1..=RUN_ROWS.min(rows.len() / 16)).contains(&left.len()) {
+            let order = rows.origins(left.iter().map(|&row| row as usize));
+            let queries = Queries {
+                rows: rows.clone().ordered(&order),
+                selves: Some(&left),
+            };
+            let request = Request {
+                algorithm: index::Algorithm::Exact,
+                ..self.request
+            };
+            let found = self.index.search(job, &rows, &queries, &request, None)?;
+            send(&found, &Vec::from_iter((0..).zip(left.drain(..))))?;
+        }
+        Ok(self.rows.pick(left.into_iter().map(|row| row as usize)))
+    }
+
     fn width(&self) -> usize {
         let Search { k, radius, .. } = self.request.search;
         if radius.is_finite() {
@@ -135,11 +194,12 @@ impl<'a> Clusters<'a> {
         }
     }
 
-    fn lists(&self, found: &Found, run: Range<usize>) -> Lists {
+    /// The lists of some queries of an answer, each given with its row.
+    fn lists(&self, found: &Found, run: &[(u32, u32)]) -> Lists {
         let (k, numbers) = (self.request.search.k - 1, &self.rows.numbers);
         // Among copies, or under `dot`, a row need not be one of its own k + 1 nearest.
-        let others = |query: usize| {
-            let source = run.start + query;
+        let others = |index: usize| {
+            let (query, source) = (run[index].0 as usize, run[index].1 as usize);
             let others = found
                 .matches(query)
                 .filter(move |found| found.row != source);
@@ -175,6 +235,7 @@ impl<'a> Clusters<'a> {
                 matches,
             }
         };
-        Lists::new(numbers[run].to_vec(), matches)
+        let sources = run.iter().map(|&(_, row)| numbers[row as usize]);
+        Lists::new(sources.collect(), matches)
     }
 }

@@ -1,8 +1,8 @@
 //! Graphs that join each row to its nearest other rows, and the components of such a graph.
 //!
-//! Short rows are searched in a k-d tree, and others by the scan of [`crate::neighbors`]: over all the
-//! rows, or over those near each row's cluster if some recall may be given up. Lists are handed over
-//! as they are found, so a graph is never held whole.
+//! Short rows are searched in a k-d tree, and others by an exact scan. If some recall may be given up, a
+//! row is compared only with its nearest clusters, or with its neighbours' neighbours. Lists are handed over
+//! as they are found, so the result is never held whole.
 
 mod clusters;
 mod components;
@@ -12,15 +12,13 @@ mod scan;
 mod tree;
 
 use std::ops::Range;
-use std::time::Duration;
 
 pub use components::components;
 pub use lists::{List, Lists};
 
 use crate::Result;
-use crate::device::{Job, Program};
-use crate::distance::Metric;
-use crate::neighbors::{Group, Mirror, Precision, Rows, Search};
+use crate::device::{Gpu, Job, Placement, Program};
+use crate::neighbors::{Group, Precision, Rows, Search};
 use clusters::Clusters;
 use descent::Descent;
 use scan::{Subset, View, scan};
@@ -152,14 +150,14 @@ impl Graph {
             return forest.search(job, &search, &mut send);
         }
 
-        let mirror = self.mirror(job, rows, dim, parts)?;
-        let (rows, mut groups) = (&rows.mirrored(mirror.as_ref()), Vec::new());
+        let mut groups = Vec::new();
         for part in parts {
-            if self.may_cluster(job, part.len(), dim) {
+            let ways = self.ways(job, &search, part.len(), dim);
+            if !ways.is_empty() {
                 let valid = rows.slice(part.clone()).validate(metric, Some(dim))?;
                 let kept = part.clone().zip(valid).filter(|(_, valid)| *valid);
                 let subset = Subset::new(rows, kept.map(|(row, _)| row as u32).collect());
-                if self.approximate(job, &search, dim, &subset, report, &mut send)? {
+                if self.try_ways(job, &search, &ways, &subset, report, &mut send)? {
                     continue;
                 }
             }
@@ -175,81 +173,86 @@ impl Graph {
         })
     }
 
-    /// Lists valid rows by descent or by clusters, unless the exact scan is to be preferred.
-    fn approximate(
-        &self,
-        job: &Job,
-        search: &Search,
-        dim: usize,
-        rows: &Subset<'_>,
-        report: &mut Report,
-        sink: Sink<'_>,
-    ) -> Result<bool> {
-        let mut descent = Descent {
+    /// What to try on a part of this many rows before the exact scan, most promising first.
+    fn ways<'a>(&self, job: &'a Job, search: &'a Search, rows: usize, dim: usize) -> Vec<Way<'a>> {
+        let descent = Descent {
             job,
             search,
             dim,
             recall: self.recall,
             allowance: f64::INFINITY,
         };
-        // No sample can show that a list is exact.
-        let may_descend = self.recall < 1.0 && descent.suits(rows.len());
-        if self.algorithm == Algorithm::NnDescent {
-            return Ok(may_descend && descent.search(rows, report, sink)?);
+        let is_named = self.algorithm == Algorithm::Ivf && self.recall == 1.0;
+        let halves = (is_named || clusters::halving_pays(job, rows, dim))
+            && clusters::can_halve(job, search);
+        let mut ways = Vec::new();
+        match self.algorithm {
+            Algorithm::NnDescent => ways.push(Way::Descent(descent)),
+            Algorithm::Ivf if self.recall < 1.0 || !halves => ways.push(Way::Clusters),
+            Algorithm::Auto if self.recall < 1.0 => {
+                ways.extend(clusters::may_pay(job, search, rows, dim).then_some(Way::Clusters));
+                if let Some(descent) = descent.if_it_pays(rows) {
+                    let place = if descent.beats_clusters(rows) {
+                        0
+                    } else {
+                        ways.len()
+                    };
+                    ways.insert(place, Way::Descent(descent));
+                }
+            }
+            _ => {}
         }
-        let clusters = Clusters::fit(job, self, search, rows)?;
-        // Descent's cost is known only afterwards, so it may spend a share of what the other way would.
-        // Under `dot` few rows are anyone's neighbour, and the rest join too few teams.
-        descent.allowance =
-            rows.len() as f64 * clusters.as_ref().map_or(0.4, |clusters| clusters.work);
-        if may_descend
-            && self.algorithm == Algorithm::Auto
-            && search.metric != Metric::Dot
-            && 1.5 * descent.usual_cost() < descent.allowance
-            && descent.search(rows, report, sink)?
-        {
-            return Ok(true);
-        }
-        let Some(clusters) = clusters else {
-            return Ok(false);
-        };
-        clusters
-            .search(job, 0..rows.len(), report, sink)
-            .map(|()| true)
+        ways.extend(halves.then_some(Way::Halved));
+        ways
     }
 
-    /// The rows on the GPU, if descent would otherwise send each of them several times.
-    fn mirror(
+    /// Lists valid rows by the first of `ways` that takes them on, if any does.
+    fn try_ways(
         &self,
         job: &Job,
-        rows: &Rows<'_>,
-        dim: usize,
-        parts: &[Range<usize>],
-    ) -> Result<Option<Mirror>> {
-        let sizes = parts
-            .iter()
-            .map(Range::len)
-            .filter(|_| self.algorithm == Algorithm::NnDescent);
-        let Some(longest) = sizes.max() else {
-            return Ok(None);
-        };
-        // About a nanosecond a pair.
-        let saving =
-            Duration::from_nanos((longest as u64).pow(2)).saturating_sub(Duration::from_millis(50));
-        job.run(
-            saving,
-            |stream| Mirror::upload(stream, rows, dim),
-            || Ok(None),
-        )
-    }
-
-    fn may_cluster(&self, job: &Job, rows: usize, dim: usize) -> bool {
-        match self.algorithm {
-            Algorithm::Auto => self.recall < 1.0 && clusters::may_pay(job, &self.search, rows, dim),
-            Algorithm::Exact => false,
-            Algorithm::Ivf | Algorithm::NnDescent => true,
+        search: &Search,
+        ways: &[Way<'_>],
+        rows: &Subset<'_>,
+        report: &mut Report,
+        sink: Sink<'_>,
+    ) -> Result<bool> {
+        for way in ways {
+            match way {
+                Way::Descent(descent) => {
+                    if descent.suits(rows.len()) && descent.search(rows, report, sink)? {
+                        return Ok(true);
+                    }
+                }
+                Way::Clusters => {
+                    if let Some(clusters) = Clusters::fit(job, self, search, rows)? {
+                        return (clusters.search(job, 0..rows.len(), report, sink)).map(|()| true);
+                    }
+                }
+                Way::Halved => {
+                    if let Some(clusters) = Clusters::fit(job, &Self::exact(*search), search, rows)?
+                    {
+                        let left = clusters.search_exactly(job, report, sink)?;
+                        drop(clusters);
+                        report.by_scan += left.len();
+                        return left.scan(job, search, rows, sink).map(|()| true);
+                    }
+                }
+            }
         }
+        Ok(false)
     }
+}
+
+/// A way to list a part's rows that may be quicker than the exact scan.
+enum Way<'a> {
+    Descent(Descent<'a>),
+    Clusters,
+    /// Exact, with each pair multiplied once.
+    Halved,
+}
+
+fn has_gpu(job: &Job) -> bool {
+    job.placement() != Placement::Cpu && Gpu::get().is_ok()
 }
 
 pub(crate) fn programs() -> Vec<Program> {

@@ -54,6 +54,9 @@ impl<'a> Subset<'a> {
 
     /// Searches all of `base` for each of these rows.
     pub fn scan(&self, job: &Job, search: &Search, base: &Self, sink: Sink<'_>) -> Result<()> {
+        if self.numbers.is_empty() {
+            return Ok(());
+        }
         let everything = Group {
             queries: 0..self.len(),
             rows: 0..base.len(),

@@ -2,28 +2,30 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use half::f16;
 use rayon::prelude::*;
 
 use super::join::Team;
-use super::shape::{ABSENT, EMPTY, INBOX, SCRAMBLE, Shape, hash, inbox_slot, salt};
+use super::scan::scan;
+use super::seeds::Seeds;
+use super::shape::{ABSENT, EMPTY, INBOX, SCRAMBLE, Shape, TURNS, hash, inbox_slot, salt};
+use super::tile::{Images, Tile, prefetch_all};
 use super::{Engine, SHORT, Space};
 use crate::Result;
 use crate::device::Job;
-use crate::neighbors::{Match, Rows};
+use crate::neighbors::{Match, Rows, pieces};
 use crate::primitives::prefetch;
 
 /// The points that a thread takes at a time.
 const TASK_POINTS: usize = 256;
 
 pub(super) struct Cpu<'a> {
-    job: Job,
+    pub job: Job,
     pub space: &'a Space<'a>,
-    pub rows: Rows<'a>,
+    rows: Rows<'a>,
     pub shape: Shape,
     steps: u32,
-    /// Under a metric that is a product, the points' images, end to end.
-    pub images: Vec<f32>,
+    images: Images,
+    salt: u32,
     lists: Vec<u64>,
     inboxes: Vec<AtomicU64>,
     pub summaries: Vec<u32>,
@@ -39,7 +41,8 @@ impl<'a> Cpu<'a> {
             space,
             shape,
             steps: 0,
-            images: images(space, &rows),
+            images: Images::new(space),
+            salt: 0,
             rows,
             lists: Vec::new(),
             inboxes: slots.map(|_| EMPTY.into()).collect(),
@@ -51,22 +54,25 @@ impl<'a> Cpu<'a> {
     }
 
     pub fn salt(&self) -> u32 {
-        salt(self.steps)
+        self.salt
+    }
+
+    pub fn tile(&self) -> Tile<'_> {
+        Tile::new(self.space, &self.images)
+    }
+
+    /// The slot in which `other` is to be proposed to `point`, which is asked for, and its key.
+    #[inline]
+    pub fn proposal(&self, point: u32, other: u32, distance: f32) -> (usize, u64) {
+        let slot = point as usize * INBOX + inbox_slot(hash(other, self.salt));
+        prefetch(self.inboxes.as_ptr().wrapping_add(slot));
+        (slot, key(distance, other))
     }
 
     /// Of the points that are proposed for one slot the nearest stays, in whatever order they come.
-    pub fn propose(&self, proposals: &[(u32, u32, f32)]) {
-        let salt = self.salt();
-        let slot = |point: u32, other: u32| {
-            &self.inboxes[point as usize * INBOX + inbox_slot(hash(other, salt))]
-        };
-        (proposals.iter()).for_each(|&(point, other, _)| prefetch(slot(point, other)));
-        for &(point, other, distance) in proposals {
-            let key = u64::from(flip(distance.to_bits()) ^ 1 << 31) << 32 | u64::from(other);
-            let slot = slot(point, other);
-            if key < slot.load(Relaxed) {
-                slot.fetch_min(key, Relaxed);
-            }
+    pub fn propose(&self, (slot, key): (usize, u64)) {
+        if key < self.inboxes[slot].load(Relaxed) {
+            self.inboxes[slot].fetch_min(key, Relaxed);
         }
     }
 
@@ -87,29 +93,37 @@ impl<'a> Cpu<'a> {
     }
 
     /// Enters each point for the teams of its neighbours that do not know it.
-    fn find_reverse(&self) {
+    fn find_reverse(&self, turn: u32) {
         let (shape, salt, places) = (self.shape, self.salt(), self.shape.team / 2);
         let lists = self.lists.par_chunks(shape.width).enumerate();
-        lists.with_min_len(TASK_POINTS).for_each(|(source, list)| {
-            let own = hash(source as u32, salt);
-            let (word, bits) = shape.probe(own);
-            let scrambled = (source as u32 ^ salt).wrapping_mul(SCRAMBLE);
-            let targets = list.iter().map(|&key| key as u32);
-            let targets = targets.take_while(|&target| target != ABSENT);
-            let noted = |target: u32| &self.summaries[target as usize * shape.summary + word];
-            let slot = |target: u32| {
-                &self.reverse[target as usize * places + hash(own, target) as usize % places]
-            };
-            for target in targets.clone() {
-                prefetch(noted(target));
-                prefetch(slot(target));
-            }
-            for target in targets.filter(|&target| noted(target) & bits != bits) {
-                if scrambled > slot(target).load(Relaxed) {
-                    slot(target).fetch_max(scrambled, Relaxed);
+        lists
+            .with_min_len(TASK_POINTS)
+            .for_each_init(Vec::new, |targets, (source, list)| {
+                let own = hash(source as u32, salt);
+                let (word, bits) = shape.probe(own);
+                let scrambled = (source as u32 ^ salt).wrapping_mul(SCRAMBLE);
+                targets.resize(shape.width, 0);
+                let mut count = 0;
+                for target in list.iter().map(|&key| key as u32) {
+                    targets[count] = target;
+                    count += usize::from((target != ABSENT) & (target % TURNS == turn));
                 }
-            }
-        });
+                let targets = targets[..count].iter().copied();
+                let noted = |target: u32| &self.summaries[target as usize * shape.summary + word];
+                let slot = |target: u32| {
+                    &self.reverse
+                        [target as usize * places + ((hash(own, target) as usize * places) >> 32)]
+                };
+                for target in targets.clone() {
+                    prefetch(noted(target));
+                    prefetch(slot(target));
+                }
+                for target in targets.filter(|&target| noted(target) & bits != bits) {
+                    if scrambled > slot(target).load(Relaxed) {
+                        slot(target).fetch_max(scrambled, Relaxed);
+                    }
+                }
+            });
     }
 
     /// Also clears the places of reverse neighbours for the next round.
@@ -120,7 +134,7 @@ impl<'a> Cpu<'a> {
             let slot = place.checked_sub(places).map(|slot| &reverse[slot]);
             let scrambled = slot.map_or(0, |slot| slot.load(Relaxed));
             let neighbor = |point, rank| self.neighbor(point, rank);
-            (self.shape).member((point as u32, place), scrambled, salt, neighbor)
+            (self.shape).member((point as u32, place), scrambled, (salt, self.rows.len()), neighbor)
         };
         members.extend((0..self.shape.team).map(member));
         members.retain(|&member| member != ABSENT);
@@ -129,7 +143,9 @@ impl<'a> Cpu<'a> {
 
     /// Merges each inbox into its list, which holds none of those points, and writes the summaries.
     fn merge(&mut self) {
-        let (shape, salt) = (self.shape, self.salt());
+        self.steps += 1;
+        self.salt = salt(self.steps);
+        let (shape, salt) = (self.shape, self.salt);
         let each = (self.lists.par_chunks_mut(shape.width))
             .zip(self.inboxes.par_chunks_mut(INBOX))
             .zip(self.summaries.par_chunks_mut(shape.summary));
@@ -141,22 +157,10 @@ impl<'a> Cpu<'a> {
                 count += usize::from(arrivals[count] != EMPTY);
             }
             arrivals[..count].sort_unstable();
-            // From the back, so that no entry is overwritten before it has moved.
-            let mut kept = list.len();
-            while count > 0 {
-                let is_old = kept > 0 && list[kept - 1] > arrivals[count - 1];
-                (kept, count) = (kept - usize::from(is_old), count - usize::from(!is_old));
-                let key = if is_old { list[kept] } else { arrivals[count] };
-                if let Some(place) = list.get_mut(kept + count) {
-                    *place = key;
-                }
-            }
+            merge(list, &arrivals[..count]);
 
             summary.fill(0);
-            summary[0] = match list[list.len() - 1] {
-                EMPTY => f32::INFINITY.to_bits(),
-                last => flip((last >> 32) as u32 ^ 1 << 31),
-            };
+            summary[0] = threshold(list).to_bits();
             let known = list.iter().take_while(|&&key| key != EMPTY);
             for other in known.map(|&key| key as u32).chain([point as u32]) {
                 let (word, bits) = shape.probe(hash(other, salt));
@@ -167,26 +171,40 @@ impl<'a> Cpu<'a> {
 }
 
 impl Engine for Cpu<'_> {
-    fn step(&mut self, seeds: Option<&[u32]>) -> Result<()> {
-        let start = || Team::new(self);
-        match seeds {
-            Some(seeds) => {
-                let teams = seeds.par_chunks(self.shape.team);
-                teams.try_for_each_init(start, |team, members| {
-                    team.members.extend(members);
-                    team.join(true).and(self.job.check())
-                })
-            }
-            None => {
-                self.find_reverse();
-                let points = (0..self.rows.len()).into_par_iter();
-                (points.with_min_len(TASK_POINTS)).try_for_each_init(start, |team, point| {
-                    self.take_members(point, &mut team.members);
-                    team.join(false).and(self.job.check())
-                })
-            }
-        }?;
-        self.steps += 1;
+    fn seed(&mut self, seeds: &Seeds) -> Result<()> {
+        // A metric that is no product gains nothing from a large tile.
+        let clusters = seeds.clusters(if self.space.format.is_product() {
+            usize::MAX
+        } else {
+            2
+        });
+        let mut lists = std::mem::take(&mut self.lists);
+        let (mut later, mut tasks) = (&mut lists[..], Vec::new());
+        for (homes, members) in &clusters {
+            let own = later.split_off_mut(..homes.len() * self.shape.width);
+            tasks.extend(own.map(|own| (homes.start, members, own)));
+        }
+        (tasks.into_par_iter())
+            .try_for_each(|(first, members, lists)| scan(self, first, members, lists))?;
+        self.lists = lists;
+        self.merge();
+        Ok(())
+    }
+
+    fn round(&mut self, turn: u32) -> Result<()> {
+        self.find_reverse(turn);
+        let tasks = Vec::from_iter(pieces(0..self.rows.len(), TASK_POINTS));
+        tasks.into_par_iter().try_for_each_init(
+            || Team::new(self),
+            |team, points| {
+                for point in points.filter(|&point| point as u32 % TURNS == turn) {
+                    self.take_members(point, &mut team.tile.members);
+                    team.join()?;
+                }
+                team.send();
+                self.job.check()
+            },
+        )?;
         self.merge();
         Ok(())
     }
@@ -203,9 +221,16 @@ impl Engine for Cpu<'_> {
             let others = (0..self.shape.measured(k)).map(|rank| self.neighbor(source, rank));
             let own = self.rows.row(source as usize);
             found.clear();
-            for other in others.take_while(|&other| other != ABSENT) {
-                let metric = self.space.format.metric;
-                let distance = metric.distance(own, self.rows.row(other as usize))?;
+            let others = others.take_while(|&other| other != ABSENT);
+            let others = Vec::from_iter(others.map(|other| (other, self.rows.row(other as usize))));
+            for (index, &(other, values)) in others.iter().enumerate() {
+                let ahead =
+                    others
+                        .iter()
+                        .take(index + 4)
+                        .skip(if index == 0 { 0 } else { index + 3 });
+                ahead.for_each(|(_, values)| prefetch_all(values.bytes()));
+                let distance = self.space.format.metric.distance(own, values)?;
                 found.extend(distance.map(|distance| Match {
                     distance: distance + 0.0,
                     row: self.space.points.numbers[other as usize] as usize,
@@ -229,24 +254,30 @@ fn flip(bits: u32) -> u32 {
     bits ^ ((bits.cast_signed() >> 31).cast_unsigned() >> 1)
 }
 
-/// Centred and scaled, with outliers clamped. Half precision is no faster here, but rounds as on a GPU.
-fn images(space: &Space<'_>, rows: &Rows<'_>) -> Vec<f32> {
-    let (format, frame) = (space.format, &space.frame);
-    if !format.is_product() {
-        return Vec::new();
+#[inline]
+pub(super) fn key(distance: f32, point: u32) -> u64 {
+    u64::from(flip(distance.to_bits()) ^ 1 << 31) << 32 | u64::from(point)
+}
+
+/// The distance that a point must beat to enter a list.
+#[inline]
+pub(super) fn threshold(list: &[u64]) -> f32 {
+    match list[list.len() - 1] {
+        EMPTY => f32::INFINITY,
+        last => f32::from_bits(flip((last >> 32) as u32 ^ 1 << 31)),
     }
-    let mut images = vec![0.0; rows.len() * format.dim];
-    let each = images.par_chunks_mut(format.dim).enumerate();
-    let write = |wide: &mut Vec<f64>, (point, image): (usize, &mut [f32])| {
-        frame.embed(rows.row(point), wide);
-        for ((value, wide), centre) in image.iter_mut().zip(wide).zip(&frame.centre) {
-            *value = ((*wide - centre) * frame.scale).clamp(-1e15, 1e15) as f32;
+}
+
+/// Leaves in `list` the least of its keys and of `arrivals`. Both are in order.
+pub(super) fn merge(list: &mut [u64], arrivals: &[u64]) {
+    // From the back, so that no key is overwritten before it has moved.
+    let (mut kept, mut count) = (list.len(), arrivals.len().min(list.len()));
+    while count > 0 {
+        let is_old = kept > 0 && list[kept - 1] > arrivals[count - 1];
+        (kept, count) = (kept - usize::from(is_old), count - usize::from(!is_old));
+        let key = if is_old { list[kept] } else { arrivals[count] };
+        if let Some(place) = list.get_mut(kept + count) {
+            *place = key;
         }
-        if format.is_half {
-            let round = |value: f32| f16::from_f32(value).clamp(f16::MIN, f16::MAX).to_f32();
-            image.iter_mut().for_each(|value| *value = round(*value));
-        }
-    };
-    (each.with_min_len(TASK_POINTS)).for_each_init(|| vec![0.0; format.dim], write);
-    images
+    }
 }

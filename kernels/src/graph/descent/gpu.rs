@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::shape::{HEADER, INBOX, MOST_WIDTH, SCRAMBLE, Shape, UNSCRAMBLE, salt};
+use super::seeds::Seeds;
+use super::shape::{HEADER, INBOX, MOST_WIDTH, SCRAMBLE, Shape, TURNS, UNSCRAMBLE, salt};
 use super::{Engine, Space};
 use crate::Result;
 use crate::device::{Buffer, DevicePtr, Launch, Program, Source, Stream};
@@ -87,6 +88,7 @@ impl Format {
                 .define("SUMMARY", shape.summary)
                 .define("HEADER", HEADER)
                 .define("INBOX", INBOX)
+                .define("TURNS", TURNS)
                 .define("SCRAMBLE", format!("{SCRAMBLE}u"))
                 .define("UNSCRAMBLE", format!("{UNSCRAMBLE}u"))
         };
@@ -249,31 +251,45 @@ impl<'a> Gpu<'a> {
         // SAFETY: the state's arrays have the program's shape.
         unsafe { (self.stream).launch(kernel, launch, &[&self.state(), &self.norms]) }
     }
-}
 
-impl Engine for Gpu<'_> {
-    fn step(&mut self, seeds: Option<&[u32]>) -> Result<()> {
+    /// Joins the runs of `seeds`, an order of all the points, or else the teams whose turn it is.
+    fn step(&mut self, seeds: Option<&[u32]>, turn: u32) -> Result<()> {
         let (stream, state, len) = (&self.stream, self.state(), self.norms.len());
         let seeds = seeds.map(|seeds| stream.upload(seeds)).transpose()?;
         let (teams, members) = match &seeds {
             Some(seeds) => (len.div_ceil(self.shape.team), seeds.at(0)),
-            None => (len, DevicePtr::default()),
+            None => (
+                (len - turn as usize).div_ceil(TURNS as usize),
+                DevicePtr::default(),
+            ),
         };
         // SAFETY: the state's arrays have the programs' shape, and the seeds name each point once.
         unsafe {
             if seeds.is_none() {
                 let launch = Launch::covering(self.lists.len(), THREADS);
                 let kernel = stream.kernel(&self.programs[2], "reverse")?;
-                stream.launch(kernel, launch, &[&state])?;
+                stream.launch(kernel, launch, &[&state, &turn])?;
             }
             stream.launch(
                 stream.kernel(&self.programs[1], "join")?,
                 Launch::new(teams, 2 * self.shape.team),
-                &[&state, &self.points(), &members],
+                &[&state, &self.points(), &members, &turn],
             )?;
         }
         self.steps += 1;
         self.merge()
+    }
+}
+
+impl Engine for Gpu<'_> {
+    fn seed(&mut self, seeds: &Seeds) -> Result<()> {
+        seeds
+            .runs()
+            .try_for_each(|order| self.step(Some(&order), 0))
+    }
+
+    fn round(&mut self, turn: u32) -> Result<()> {
+        self.step(None, turn)
     }
 
     fn widen(&mut self, shape: Shape) -> Result<bool> {

@@ -114,15 +114,16 @@ struct alignas(16) Column {
   float norm;
 };
 
-// With `seeds`, team i is its i-th run, and every pair is proposed. Otherwise it is point i's, and a
-// thread proposes just the best that each of its rows lacks, which bounds the atomic operations.
-extern "C" __global__ __launch_bounds__(THREADS) void join(State state, Points points, const u32* seeds) {
+// With `seeds`, team i is its i-th run, and every pair is proposed. Otherwise it is that of the turn's i-th
+// point, and a thread proposes just the best that each of its rows lacks, which bounds the atomic operations.
+extern "C" __global__ __launch_bounds__(THREADS) void join(State state, Points points, const u32* seeds, u32 turn) {
   __shared__ Tile tile;
   __shared__ Column columns[TEAM];
   __shared__ uint4 summaries[TEAM * SUMMARY_STRIDE / 4];
   if (threadIdx.x < TEAM) {
     const u64 place = u64(blockIdx.x) * TEAM + threadIdx.x;
-    const u32 point = !seeds ? state.take_member(blockIdx.x, threadIdx.x) : place < state.points ? seeds[place] : ABSENT;
+    const u32 caller = blockIdx.x * TURNS + turn;
+    const u32 point = !seeds ? state.take_member(caller, threadIdx.x) : place < state.points ? seeds[place] : ABSENT;
     const u32 own = hash(point, state.salt);
     columns[threadIdx.x] = {point, probe_word(own), point == ABSENT ? 0 : probe_bits(own)};
   }

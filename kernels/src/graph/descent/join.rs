@@ -2,10 +2,9 @@
 
 use super::cpu::Cpu;
 use super::shape::{ABSENT, hash};
+use super::tile::{Tile, prefetch_all};
 use crate::Result;
 use crate::distance::Metric;
-use crate::neighbors::multiply;
-use crate::primitives::prefetch;
 
 /// The members that are tested against one other at a time.
 const LANES: usize = 16;
@@ -15,8 +14,7 @@ const SHARES: usize = 4;
 /// One thread's room for a team.
 pub(super) struct Team<'a> {
     engine: &'a Cpu<'a>,
-    pub members: Vec<u32>,
-    images: Vec<f32>,
+    pub tile: Tile<'a>,
     /// For each member, the distance of every member from it, `stride` apart.
     distances: Vec<f32>,
     /// For each word of a summary, every member's, `stride` apart.
@@ -24,7 +22,8 @@ pub(super) struct Team<'a> {
     /// Where each member would be noted in a summary.
     probes: Vec<(usize, u32)>,
     stride: usize,
-    proposals: Vec<(u32, u32, f32)>,
+    /// Slots of inboxes, and what they are offered. They wait for one team, while the slots are fetched.
+    proposals: Vec<(usize, u64)>,
 }
 
 impl<'a> Team<'a> {
@@ -32,8 +31,7 @@ impl<'a> Team<'a> {
         let stride = engine.shape.team;
         Self {
             engine,
-            members: Vec::new(),
-            images: Vec::new(),
+            tile: engine.tile(),
             distances: vec![0.0; stride * stride],
             words: vec![0; engine.shape.summary * stride],
             probes: Vec::new(),
@@ -42,110 +40,71 @@ impl<'a> Team<'a> {
         }
     }
 
-    /// Compares the members, makes the proposals, and empties the team. Seeds propose every pair.
-    pub fn join(&mut self, is_seed: bool) -> Result<()> {
-        let (engine, shape, salt) = (self.engine, self.engine.shape, self.engine.salt());
-        let summary = |member: u32| &engine.summaries[member as usize * shape.summary..];
-        (self.members.iter()).for_each(|&member| prefetch(summary(member).as_ptr()));
-        match engine.images.is_empty() {
-            true => self.measure()?,
-            false => self.multiply(),
+    /// Compares the members, chooses the proposals, and empties the team.
+    pub fn join(&mut self) -> Result<()> {
+        let (engine, shape, salt, stride) = (
+            self.engine,
+            self.engine.shape,
+            self.engine.salt(),
+            self.stride,
+        );
+        let summary =
+            |member: u32| &engine.summaries[member as usize * shape.summary..][..shape.summary];
+        self.tile.load(self.tile.members[0]);
+        let members = &self.tile.members;
+        members
+            .iter()
+            .for_each(|&member| prefetch_all(summary(member)));
+        self.tile
+            .compare(&self.tile, &mut self.distances[..members.len() * stride])?;
+        if engine.space.format.metric == Metric::Kl {
+            (0..members.len()).for_each(|a| {
+                (0..a).for_each(|b| self.distances.swap(a * stride + b, b * stride + a))
+            });
         }
-        self.words[..self.stride].fill(f32::NEG_INFINITY.to_bits());
         self.probes.clear();
-        for (place, &member) in self.members.iter().enumerate() {
-            let words = self.words.chunks_exact_mut(self.stride);
-            (words.zip(summary(member))).for_each(|(words, &word)| words[place] = word);
-            self.probes.push(shape.probe(hash(member, salt)));
-        }
-        choose(self, if is_seed { self.members.len() } else { SHARES });
-        engine.propose(&self.proposals);
-        self.proposals.clear();
-        self.members.clear();
-        Ok(())
-    }
-
-    fn measure(&mut self) -> Result<()> {
-        let (metric, rows) = (self.engine.space.format.metric, &self.engine.rows);
-        let values = Vec::from_iter(self.members.iter().map(|&member| rows.row(member as usize)));
-        let distance = |from: usize, to: usize| -> Result<f32> {
-            let distance = metric.distance(values[from], values[to])?;
-            Ok((distance.unwrap_or(f64::INFINITY) as f32).min(f32::MAX))
-        };
-        for a in 0..values.len() {
-            for b in 0..a {
-                let there = distance(a, b)?;
-                self.distances[b * self.stride + a] = there;
-                self.distances[a * self.stride + b] = match metric {
-                    Metric::Kl => distance(b, a)?,
-                    _ => there,
-                };
+        (self.probes).extend(
+            members
+                .iter()
+                .map(|&member| shape.probe(hash(member, salt))),
+        );
+        // Four members at a time, which transposes in registers.
+        for (first, members) in members.chunks(4).enumerate() {
+            let summaries: [_; 4] = std::array::from_fn(|i| {
+                summary(members[i.min(members.len() - 1)])
+                    .as_chunks::<4>()
+                    .0
+            });
+            for (index, words) in self.words.chunks_exact_mut(4 * stride).enumerate() {
+                let block = summaries.map(|summary| summary[index]);
+                for (word, to) in words.chunks_exact_mut(stride).enumerate() {
+                    to.as_chunks_mut::<4>().0[first] = block.map(|own| own[word]);
+                }
             }
         }
+        self.send();
+        choose(self);
+        self.tile.members.clear();
         Ok(())
     }
 
-    /// Images are taken from the first member's, so that their norms are no larger than the team is.
-    fn multiply(&mut self) {
-        let (format, len) = (self.engine.space.format, self.members.len());
-        let (dim, is_dot) = (format.dim, format.metric == Metric::Dot);
-        self.images.resize(len * dim, 0.0);
-        gather(
-            &self.engine.images,
-            &self.members,
-            !is_dot,
-            &mut self.images,
-        );
-        let distances = &mut self.distances[..len * self.stride];
-        multiply(&self.images, &self.images, dim, distances);
-        finish(distances, self.stride, is_dot);
+    /// Makes the proposals that are waiting.
+    pub fn send(&mut self) {
+        (self.proposals.drain(..)).for_each(|proposal| self.engine.propose(proposal));
     }
 }
 
+/// Chooses for each member the nearest of each share that beats its list and is not in it.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn gather(all: &[f32], members: &[u32], is_shifted: bool, images: &mut [f32]) {
-    const AHEAD: usize = 4;
-    let dim = images.len() / members.len();
-    let image = |member: u32| &all[member as usize * dim..][..dim];
-    let (origin, shift) = (image(members[0]), f32::from(is_shifted));
-    for (place, to) in images.chunks_exact_mut(dim).enumerate() {
-        if let Some(&later) = members.get(place + AHEAD) {
-            (image(later).chunks(16)).for_each(|line| prefetch(line.as_ptr()));
-        }
-        for ((to, value), origin) in to.iter_mut().zip(image(members[place])).zip(origin) {
-            *to = value - shift * origin;
-        }
-    }
-}
-
-/// Turns products into distances. They err upwards: one that rounding made too small would stay in its
-/// list for good, while one that is too large is pushed out and found again.
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn finish(products: &mut [f32], stride: usize, is_dot: bool) {
-    const RAISED: f32 = 1.0 + 16.0 * f32::EPSILON;
-    let mut norms = [0.0; 128];
-    if !is_dot {
-        let diagonal = products.iter().step_by(stride + 1);
-        (norms.iter_mut().zip(diagonal)).for_each(|(norm, product)| *norm = RAISED * product);
-    }
-    for (products, own) in products.chunks_exact_mut(stride).zip(norms) {
-        for (product, norm) in products.iter_mut().zip(&norms) {
-            *product = own + norm - 2.0 * *product;
-        }
-    }
-}
-
-/// Proposes to each member the nearest of each share that beats its list and is not in it.
-#[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn choose(team: &mut Team<'_>, shares: usize) {
-    let (len, runs) = (team.members.len(), team.stride / LANES);
+fn choose(team: &mut Team<'_>) {
+    let (all, runs) = (&team.tile.members, team.stride / LANES);
     let distances = team.distances.as_chunks::<LANES>().0;
     let words = team.words.as_chunks::<LANES>().0;
-    for (run, members) in team.members.chunks(LANES).enumerate() {
-        for share in 0..shares {
+    for (run, members) in all.chunks(LANES).enumerate() {
+        for share in 0..SHARES {
             let (mut best, mut chosen) = (words[run].map(f32::from_bits), [ABSENT; LANES]);
-            for place in (share..len).step_by(shares) {
-                let ((word, bits), other) = (team.probes[place], team.members[place]);
+            for place in (share..all.len()).step_by(SHARES) {
+                let ((word, bits), other) = (team.probes[place], all[place]);
                 let (distances, words) = (distances[place * runs + run], words[word * runs + run]);
                 for lane in 0..LANES {
                     let is_better = (distances[lane] < best[lane]) & (words[lane] & bits != bits);
@@ -158,12 +117,16 @@ fn choose(team: &mut Team<'_>, shares: usize) {
                 }
             }
             let (best, chosen) = std::hint::black_box((best, chosen));
-            let mut found = (0..LANES).fold(0u32, |found, lane| {
-                found | u32::from(chosen[lane] != ABSENT) << lane
-            });
+            let is_found = |lane: usize| u32::from(chosen[lane] != ABSENT) << lane;
+            let mut found = (0..LANES).map(is_found).fold(0, |found, bit| found | bit)
+                & ((1 << members.len()) - 1);
             while found != 0 {
                 let lane = found.trailing_zeros() as usize;
-                (team.proposals).push((members[lane], chosen[lane], best[lane]));
+                (team.proposals).push(team.engine.proposal(
+                    members[lane],
+                    chosen[lane],
+                    best[lane],
+                ));
                 found &= found - 1;
             }
         }

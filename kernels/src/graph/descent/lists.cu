@@ -2,13 +2,13 @@
 #include "shape.cuh"
 
 // A thread owns an edge, and enters its source for its target's team, unless the target knows it.
-extern "C" __global__ void reverse(State state) {
+extern "C" __global__ void reverse(State state, u32 turn) {
   const u64 edge = grid_thread();
   if (edge >= u64(state.points) * state.width) return;
   const u32 source = edge / state.width, target = state.lists[edge], own = hash(source, state.salt);
-  if (target == ABSENT) return;
+  if (target == ABSENT || target % TURNS != turn) return;
   if ((state.summaries[u64(target) * SUMMARY + probe_word(own)] & probe_bits(own)) == probe_bits(own)) return;
-  atomicMax(state.reverse + u64(target) * REVERSE + hash(own, target) % REVERSE, (source ^ state.salt) * SCRAMBLE);
+  atomicMax(state.reverse + u64(target) * REVERSE + __umulhi(hash(own, target), REVERSE), (source ^ state.salt) * SCRAMBLE);
 }
 
 // A warp owns a point. It merges the inbox into the list, which holds none of those points, and then

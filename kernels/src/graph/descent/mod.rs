@@ -1,6 +1,6 @@
 //! NN-Descent: a neighbour of a neighbour is likely to be a neighbour.
 //!
-//! Rows become *points*, each with a sorted list that is wider than k. In a round, every point calls a
+//! Rows become *points*, each with a sorted list that is wider than k. In a round, some of them each call a
 //! *team*: itself, its neighbours, and a sample of the points whose neighbour it is. All pairs of a team
 //! are compared, and each member is proposed the best that it lacks. Rounds go on until the lists of a
 //! sample hold enough of its true neighbours, and lists are widened whenever rounds stop gaining.
@@ -14,8 +14,10 @@ mod cpu;
 mod gpu;
 mod join;
 mod parts;
+mod scan;
 mod seeds;
 mod shape;
+mod tile;
 mod truth;
 
 use std::time::Duration;
@@ -24,15 +26,15 @@ use rayon::prelude::*;
 
 use super::lists::{Lists, Matches, Rooms};
 use super::scan::Subset;
-use super::{Report, Sink};
+use super::{Report, Sink, has_gpu};
 use crate::Result;
-use crate::device::{Gpu, Job, Placement};
+use crate::device::Job;
 use crate::distance::Metric;
-use crate::neighbors::{Frame, Match, Precision, Search};
+use crate::neighbors::{Frame, Match, Mirror, Precision, Search};
 use gpu::Format;
 pub(crate) use gpu::programs;
 use seeds::Seeds;
-use shape::Shape;
+use shape::{Shape, TURNS};
 use truth::Truth;
 
 /// Longer lists are left to the exact scan.
@@ -41,12 +43,14 @@ const MOST_K: usize = 256;
 const RADIUS_K: usize = 32;
 /// One team would hold so few rows, which is the exact scan.
 const LEAST_ROWS: usize = 129;
-/// Lists are widened once a round leaves more than this share of what the last one lacked.
-const SLOW: f64 = 0.85;
-/// The widest lists are given up after this many rounds that together leave more than that.
+/// Fewer rows are not worth starting a GPU to ask.
+const LEAST_PAYING_ROWS: usize = 10_000;
+/// Lists are widened once a sweep, a round for each turn, leaves more than this share of what they lacked.
+const SLOW: f64 = 0.75;
+/// The widest lists are given up after this many sweeps that together leave more than that.
 const PATIENCE: usize = 6;
-/// What typical data needs, with the seeds and the sample counted as two.
-const USUAL_ROUNDS: f64 = 8.0;
+/// Unless it is asked for by name, descent is given up after this share of the exact scan's time.
+const ALLOWANCE: f64 = 0.4;
 /// The room for the lists of one wave: 32 MiB.
 const WAVE_MATCHES: usize = 1 << 21;
 /// In place of a list's length, if it has fewer than k.
@@ -54,8 +58,10 @@ const SHORT: u32 = u32::MAX;
 
 /// The points, on either device.
 trait Engine {
-    /// A round: of each point's team, or of the runs of `seeds`, an order of all the points.
-    fn step(&mut self, seeds: Option<&[u32]>) -> Result<()>;
+    /// Fills the lists from within clusters.
+    fn seed(&mut self, seeds: &Seeds) -> Result<()>;
+    /// Joins the teams of every [`TURNS`]-th point, from `turn` on.
+    fn round(&mut self, turn: u32) -> Result<()>;
     /// False if there is no room.
     fn widen(&mut self, shape: Shape) -> Result<bool>;
     /// Fills an equal share of `matches` with the best of each source's list, as rows at their true
@@ -89,25 +95,52 @@ struct Progress {
 }
 
 impl Descent<'_> {
-    /// Whether lists of this many rows can be found by descent.
+    /// Whether lists of this many rows can be found by descent. No sample can show that they are exact.
     pub fn suits(&self, rows: usize) -> bool {
-        rows >= LEAST_ROWS && self.k().is_some_and(|k| k < rows - 1)
+        self.recall < 1.0 && rows >= LEAST_ROWS && self.k().is_some_and(|k| k < rows - 1)
+    }
+
+    /// Whether descent is likely to list this many rows well within its allowance, which it is then given.
+    /// Under `dot` few rows are anyone's neighbour, and the rest join too few teams.
+    pub fn if_it_pays(self, rows: usize) -> Option<Self> {
+        let allowance = ALLOWANCE * rows as f64;
+        let pays = rows >= LEAST_PAYING_ROWS
+            && self.suits(rows)
+            && self.search.metric != Metric::Dot
+            && 1.5 * self.usual_cost(rows) < allowance;
+        pays.then_some(Self { allowance, ..self })
+    }
+
+    /// Whether it is likely to be quicker than training clusters and scanning a sixteenth of them.
+    pub fn beats_clusters(&self, rows: usize) -> bool {
+        let selecting = if has_gpu(self.job) { 0 } else { 10_000 };
+        self.usual_cost(rows) < (rows / 16 + 20 * rows.isqrt() + selecting) as f64
     }
 
     /// The pairs that the exact scan would compare, for each row, in the time that descent usually takes.
-    pub fn usual_cost(&self) -> f64 {
-        (self.k()).map_or(f64::INFINITY, |k| {
-            USUAL_ROUNDS * self.round_cost(Shape::holding(k))
-        })
+    fn usual_cost(&self, rows: usize) -> f64 {
+        let (seeding, rounds) = match (has_gpu(self.job), self.search.is_product()) {
+            (true, true) => (120_000, 12.0),
+            (true, false) => (5_000 + rows.isqrt(), 12.0),
+            (false, true) => (25 * rows.isqrt(), 5.0),
+            (false, false) => (5 * rows.isqrt() + 1000, 8.0),
+        };
+        seeding as f64 + rounds * self.round_cost(Shape::holding(self.listed().k))
     }
 
     /// Gives `sink` the lists of `rows`, which are valid, in order and suited. It gives none, and returns
     /// false, if the allowance runs out.
     pub fn search(&self, rows: &Subset<'_>, report: &mut Report, sink: Sink<'_>) -> Result<bool> {
-        match self.most_rows(rows)? {
-            most if rows.len() > most => parts::search(self, rows, most, report, sink),
-            _ => self.search_among(rows, rows, report, sink),
+        let most = self.most_rows(rows)?;
+        if rows.len() > most {
+            return parts::search(self, rows, most, report, sink);
         }
+        // The sample, the seeds and the rounds would each send the rows.
+        let upload = |stream: &_| Mirror::upload(stream, &rows.rows(), self.dim);
+        let mirror = self.job.run(self.saving(rows), upload, || Ok(None))?;
+        let all = rows.all.mirrored(mirror.as_ref());
+        let rows = Subset::new(&all, rows.numbers.clone());
+        self.search_among(&rows, &rows, report, sink)
     }
 
     /// The search for the neighbours that lists hold.
@@ -125,18 +158,14 @@ impl Descent<'_> {
         }
     }
 
-    fn has_gpu(&self) -> bool {
-        self.job.placement() != Placement::Cpu && Gpu::get().is_ok()
-    }
-
     /// As for [`Self::usual_cost`]. A team's rows must be gathered, which weighs most where products are fastest.
     fn round_cost(&self, shape: Shape) -> f64 {
-        let each = match (self.has_gpu(), self.search.is_product()) {
-            (true, true) => 6.0,
+        let each = match (has_gpu(self.job), self.search.is_product()) {
+            (true, true) => 7.0,
             (true, false) | (false, true) => 2.0,
             (false, false) => 0.6,
         };
-        each * shape.team.pow(2) as f64
+        each * shape.team.pow(2) as f64 / f64::from(TURNS)
     }
 
     fn format(&self, rows: &Subset<'_>, is_half: bool) -> Format {
@@ -205,15 +234,14 @@ impl Descent<'_> {
         let left = self.send(engine, &space, &points, sink)?;
         let listed = points.len() - left.len();
         report.by_descent += listed;
-        report.missed += listed as f64 * (1.0 - progress.recall);
+        // The estimate counts a short list as empty, but the scan mends those.
+        let short = left.len() as f64 * f64::from(self.search.k == search.k);
+        report.missed += (points.len() as f64 * (1.0 - progress.recall) - short).max(0.0);
         report.seeded += listed as f64 * progress.seeded;
         report.rounds += progress.rounds;
         report.in_half_precision += listed * usize::from(space.format.is_half);
         report.by_scan += left.len();
-        if left.len() > 0 {
-            left.scan(job, self.search, rows, sink)?;
-        }
-        Ok(true)
+        left.scan(job, self.search, rows, sink).map(|()| true)
     }
 
     fn space<'a>(&self, rows: &Subset<'a>, seeds: &Seeds, truth: &Truth) -> Space<'a> {
@@ -222,7 +250,7 @@ impl Descent<'_> {
             frame.uncentre();
         }
         let is_half = match self.search.precision {
-            Precision::Auto if self.has_gpu() => {
+            Precision::Auto => {
                 truth.share_blurred(self.search.metric, &frame, rows.all)
                     <= (1.0 - self.recall) / 4.0
             }
@@ -249,7 +277,7 @@ impl Descent<'_> {
             let counts = engine.measure(sample, f64::INFINITY, &mut matches)?;
             Ok(truth.recall(&counts, &matches))
         };
-        (seeds.scans.iter()).try_for_each(|scan| engine.step(Some(scan)))?;
+        engine.seed(seeds)?;
         let mut progress = Progress::default();
         progress.seeded = recall(&engine)?;
         progress.recall = progress.seeded;
@@ -261,18 +289,21 @@ impl Descent<'_> {
             }
             _ => false,
         };
-        while progress.rounds == 0 || progress.recall < self.recall {
-            if is_slow(&lacking, 1)
+        let turns = TURNS as usize;
+        // About a standard error of the estimate.
+        let aim = self.recall + 0.05 * (1.0 - self.recall);
+        while progress.rounds == 0 || progress.recall < aim {
+            if is_slow(&lacking, turns)
                 && let Some(wider) = shape.wider()
                 && engine.widen(wider)?
             {
                 (shape, lacking) = (wider, Vec::new());
             }
             cost += self.round_cost(shape);
-            if is_slow(&lacking, PATIENCE) || cost > self.allowance {
+            if is_slow(&lacking, PATIENCE * turns) || cost > self.allowance {
                 break;
             }
-            engine.step(None)?;
+            engine.round((progress.rounds % turns) as u32)?;
             progress.rounds += 1;
             progress.recall = recall(&engine)?;
             lacking.push(1.0 - progress.recall);

@@ -36,7 +36,7 @@ pub(super) fn search(
             break (centres, depth, reached);
         }
     };
-    if depth as f64 * descent.usual_cost() > descent.allowance {
+    if depth as f64 * descent.usual_cost(most) > descent.allowance {
         return Ok(false);
     }
     if depth > MOST_DEPTH {

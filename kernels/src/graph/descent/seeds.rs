@@ -1,4 +1,7 @@
-//! Clusters around sampled rows. They give descent its first teams, and cut up data that is too large for it.
+//! Clusters around sampled rows. They give descent its first lists, and cut up data that is too large for it.
+
+use std::iter;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -10,45 +13,68 @@ use crate::graph::scan::Subset;
 use crate::index::{Algorithm, Index, Queries, Request};
 use crate::neighbors::{Search, Shuffle, pieces};
 
-/// The clusters that a row is scanned in.
-const DEPTH: usize = 3;
+/// The clusters that a point is a member of, and how many of those give the GPU its runs.
+const DEPTH: usize = 6;
+const RUN_DEPTH: usize = 3;
 /// The rows whose centres are found at a time, with their scratch.
 const RUN_BYTES: usize = 256 << 20;
 
-/// The rows' order as points, and then other orders of those points. Runs of each are scanned.
 pub(super) struct Seeds {
+    /// The row of each point. Points are ordered by their nearest centres, so neighbours lie close in memory.
     pub order: Vec<u32>,
-    pub scans: Vec<Vec<u32>>,
+    centres: usize,
+    /// Each point's nearest centres. The first is its home.
+    nearest: Vec<[u32; DEPTH]>,
 }
 
 impl Seeds {
-    /// Points are ordered by their nearest centres, so neighbours lie close in memory. The other
-    /// scans bring together the points on both sides of the border between two clusters.
     pub fn new(job: &Job, metric: Metric, rows: &Subset<'_>) -> Result<Self> {
-        let centres = sample(rows, rows.len().isqrt().max(DEPTH), 0);
+        let centres = sample(rows, rows.len().isqrt(), 0);
         let nearest = nearest(job, metric, &centres, rows, DEPTH)?;
         let nearest = nearest.as_chunks::<DEPTH>().0;
-        let order = sorted_by(rows.len(), |row| nearest[row].map(|centre| centre as u16));
-        let mut scans = vec![Vec::from_iter(0..rows.len() as u32)];
-        scans.extend((1..DEPTH).map(|other| {
-            sorted_by(rows.len(), |point| {
-                let centres = nearest[order[point] as usize];
-                let (home, other) = (centres[0], centres[other]);
+        let order = sorted_by(rows.len(), |row| {
+            std::array::from_fn(|depth| nearest[row][depth])
+        });
+        Ok(Self {
+            nearest: order.par_iter().map(|&row| nearest[row as usize]).collect(),
+            centres: centres.len(),
+            order,
+        })
+    }
+
+    /// Orders of all the points, whose runs are to be scanned. The first keeps a cluster together, and the
+    /// others the points on both sides of the border between two.
+    pub fn runs(&self) -> impl Iterator<Item = Vec<u32>> {
+        let across = |depth: usize| {
+            sorted_by(self.order.len(), |point| {
+                let (home, other) = (self.nearest[point][0], self.nearest[point][depth]);
                 [
                     home.min(other),
                     home.max(other),
                     hash(point as u32, other ^ home),
                 ]
-                .map(|part| part as u16)
             })
-        }));
-        Ok(Self { order, scans })
+        };
+        iter::once(Vec::from_iter(0..self.order.len() as u32)).chain((1..RUN_DEPTH).map(across))
+    }
+
+    /// For each centre, the points whose home it is, and those that have it among their `depth` nearest.
+    pub fn clusters(&self, depth: usize) -> Vec<(Range<u32>, Vec<u32>)> {
+        let mut clusters = vec![(0..0, Vec::new()); self.centres];
+        for (point, nearest) in (0..).zip(&self.nearest) {
+            let homes = &mut clusters[nearest[0] as usize].0;
+            *homes = point - homes.len() as u32..point + 1;
+            (nearest.iter().take(depth))
+                .for_each(|&centre| clusters[centre as usize].1.push(point));
+        }
+        clusters
     }
 }
 
-fn sorted_by(len: usize, key: impl Fn(usize) -> [u16; DEPTH] + Sync) -> Vec<u32> {
+/// The indices in the order of the low 16 bits of their keys' parts.
+fn sorted_by(len: usize, key: impl Fn(usize) -> [u32; 3] + Sync) -> Vec<u32> {
     let keyed = |index| {
-        let key = (key(index).into_iter()).fold(0, |key, part| key << 16 | u64::from(part));
+        let key = (key(index).into_iter()).fold(0, |key, part| key << 16 | u64::from(part as u16));
         (key, index as u32)
     };
     let mut keyed: Vec<_> = (0..len).into_par_iter().map(keyed).collect();

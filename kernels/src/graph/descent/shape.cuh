@@ -1,5 +1,5 @@
 // The lists of NN-Descent, and the hashes of `shape.rs`.
-// Defined by the host: TEAM, SUMMARY, HEADER, INBOX, SCRAMBLE, UNSCRAMBLE.
+// Defined by the host: TEAM, SUMMARY, HEADER, INBOX, TURNS, SCRAMBLE, UNSCRAMBLE.
 #pragma once
 #include "select.cuh"
 
@@ -35,10 +35,10 @@ struct State {
       u32& slot = reverse[u64(point) * REVERSE + place - (TEAM - REVERSE)];
       if (const u32 scrambled = slot) return slot = 0, scrambled * UNSCRAMBLE ^ salt;
     }
-    const u32 dice = hash(hash(point, salt), place), first = (dice & 0xffff) % width;
+    const u32 dice = hash(hash(point, salt), place), first = (dice & 0xffff) * width >> 16;
     const u32 rank = width < TEAM ? place - 1 : ((place - 1) * width + first) / (TEAM - 1);
     if (rank < width && neighbor(point, rank) != ABSENT) return neighbor(point, rank);
     const u32 near = neighbor(point, first);
-    return near == ABSENT ? ABSENT : neighbor(near, (dice >> 16) % width);
+    return near == ABSENT ? __umulhi(dice * SCRAMBLE, points) : neighbor(near, (dice >> 16) * width >> 16);
   }
 };

@@ -11,6 +11,10 @@ pub(super) const HEADER: usize = 2;
 /// Wider lists would fill their summaries, and cost more than an exact scan of millions of rows.
 pub(super) const MOST_WIDTH: usize = 384;
 
+/// Points take turns to call their teams. Teams overlap so much that a quarter of them find over half of
+/// what all would, and the next quarter starts from better lists.
+pub(super) const TURNS: u32 = 4;
+
 /// An odd multiplier and its inverse, which shuffle the points that compete for a place in a team.
 pub(super) const SCRAMBLE: u32 = 0x9e37_79b1;
 pub(super) const UNSCRAMBLE: u32 = 0x0e8b_2f51;
@@ -67,12 +71,12 @@ impl Shape {
     }
 
     /// The member in `place` of a point's team: the point, a `reverse` neighbour, a neighbour, or
-    /// failing those a neighbour's neighbour. `neighbor(point, rank)` reads the lists.
+    /// failing those a neighbour's neighbour or any of the `points`. `neighbor(point, rank)` reads the lists.
     pub fn member(
         self,
         (point, place): (u32, usize),
         reverse: u32,
-        salt: u32,
+        (salt, points): (u32, usize),
         neighbor: impl Fn(u32, usize) -> u32,
     ) -> u32 {
         if place == 0 {
@@ -82,7 +86,7 @@ impl Shape {
             return reverse.wrapping_mul(UNSCRAMBLE) ^ salt;
         }
         let dice = hash(hash(point, salt), place as u32) as usize;
-        let (first, second) = ((dice & 0xffff) % self.width, (dice >> 16) % self.width);
+        let [first, second] = [dice & 0xffff, dice >> 16].map(|share| (share * self.width) >> 16);
         let rank = match self.width < self.team {
             true => place - 1,
             false => ((place - 1) * self.width + first) / (self.team - 1),
@@ -91,7 +95,7 @@ impl Shape {
             return neighbor(point, rank);
         }
         match neighbor(point, first) {
-            ABSENT => ABSENT,
+            ABSENT => ((u64::from((dice as u32).wrapping_mul(SCRAMBLE)) * points as u64) >> 32) as u32,
             near => neighbor(near, second),
         }
     }

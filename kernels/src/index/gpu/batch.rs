@@ -40,7 +40,7 @@ pub(crate) struct Batch<'a> {
     _uploaded: Option<Buffer<u8>>,
     pub(super) halves: HalfMatrix,
     /// The norm of each padded query, and then the threshold of each.
-    limits: Buffer<f32>,
+    pub(super) limits: Buffer<f32>,
     /// Whether kernels may still be reading the resident index.
     is_busy: bool,
 }
@@ -72,9 +72,10 @@ impl<'a> Batch<'a> {
         let (values, uploaded) = match queries.selves.filter(is_run) {
             Some(&[first, ..]) => (resident.raw.values().at(first as usize * row_bytes), None),
             _ => {
-                let values = stream.upload_filled(rows.len() * row_bytes, |start, slab| {
-                    rows.copy_bytes(dim, start, slab)
-                })?;
+                let values = match queries.selves {
+                    Some(selves) => resident.raw.pick(&stream, selves, row_bytes)?,
+                    None => rows.to_device(&stream, dim)?,
+                };
                 (values.at(0), Some(values))
             }
         };
@@ -170,7 +171,7 @@ impl<'a> Batch<'a> {
 
     /// How many queries to take at a time, if each needs this much scratch. It is a multiple of 8, and of
     /// a tile's rows unless it is smaller.
-    fn chunk_len(&self, query_bytes: usize, most: usize) -> usize {
+    pub(super) fn chunk_len(&self, query_bytes: usize, most: usize) -> usize {
         let answer_bytes = 12 * self.searching.request.search.k;
         let bytes = query_bytes + answer_bytes;
         let mut len = most.min(ANSWER_BYTES / answer_bytes).max(TILE_ROWS);

@@ -3,6 +3,7 @@
 mod answers;
 mod batch;
 mod kmeans;
+mod mutual;
 mod programs;
 mod stages;
 mod walk;

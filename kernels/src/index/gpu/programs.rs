@@ -137,6 +137,7 @@ pub(crate) fn programs() -> Vec<Program> {
     programs.extend(variant(Metric::Dot, Element::F64, 1000).programs());
     programs.extend(walk::programs());
     programs.extend([
+        super::mutual::program(),
         super::walk::program(Metric::Dot, [Element::F32; 2], true, false),
         super::walk::program(Metric::BitHamming, [Element::U8; 2], false, true),
     ]);

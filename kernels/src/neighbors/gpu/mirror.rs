@@ -60,11 +60,25 @@ impl Mirror {
 
     /// Fills `to` with `rows`, which are taken from this mirror's table.
     pub(super) fn gather(&self, stream: &Stream, rows: &Rows<'_>, to: &Buffer<u8>) -> Result<()> {
-        let row_bytes = self.dim * rows.element().size();
-        assert_eq!(to.len(), rows.len() * row_bytes);
-        let picks = stream.upload(&Vec::from_iter(
-            (0..rows.len()).map(|row| rows.origin(row) as u32),
-        ))?;
+        let picks = Vec::from_iter((0..rows.len()).map(|row| rows.origin(row) as u32));
+        self.copy(stream, &picks, self.dim * rows.element().size(), to)
+    }
+
+    /// A copy of these rows of the table.
+    pub fn pick(&self, stream: &Stream, picks: &[u32], row_bytes: usize) -> Result<Buffer<u8>> {
+        let to = stream.alloc(picks.len() * row_bytes)?;
+        self.copy(stream, picks, row_bytes, &to).map(|()| to)
+    }
+
+    fn copy(
+        &self,
+        stream: &Stream,
+        picks: &[u32],
+        row_bytes: usize,
+        to: &Buffer<u8>,
+    ) -> Result<()> {
+        assert_eq!(to.len(), picks.len() * row_bytes);
+        let picks = stream.upload(picks)?;
         let (program, word) = program(row_bytes);
         let (row_words, words) = ((row_bytes / word) as u64, (to.len() / word) as u64);
         let launch = Launch::covering((words as usize).min(1 << 22), THREADS);
@@ -78,6 +92,18 @@ impl Mirror {
         }?;
         // The mirror is freed in the order of its own stream.
         self.values.stream().wait_for(stream)
+    }
+}
+
+impl Rows<'_> {
+    /// A copy on the device, from their mirror if they have one. Rows of any length but `dim` become zeros.
+    pub(crate) fn to_device(&self, stream: &Stream, dim: usize) -> Result<Buffer<u8>> {
+        let bytes = self.len() * dim * self.element().size();
+        let Some(mirror) = self.mirror.filter(|mirror| mirror.dim == dim) else {
+            return stream.upload_filled(bytes, |start, slab| self.copy_bytes(dim, start, slab));
+        };
+        let values = stream.alloc(bytes)?;
+        mirror.gather(stream, self, &values).map(|()| values)
     }
 }
 
@@ -102,12 +128,8 @@ impl<'a> Placed<'a> {
                 picks: mirror.values.stream().upload(&picks)?,
             });
         }
-        let values = stream.alloc(rows.len() * dim * rows.element().size())?;
-        stream.upload_with(&values, 0..values.len(), 1, |start, slab| {
-            rows.copy_bytes(dim, start, slab)
-        })?;
         Ok(Self {
-            values: Either::Own(values),
+            values: Either::Own(rows.to_device(stream, dim)?),
             picks: stream.upload(&Vec::from_iter(0..rows.len() as u32))?,
         })
     }
