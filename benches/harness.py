@@ -129,6 +129,19 @@ class Bench:
         self._checked.set(settings(engine, "auto"))
         return self._checked.fetch(sql)
 
+    def times(self, engine: str, sql: str, runs: int = 1) -> list[float]:
+        """The seconds of each run in the timed shell."""
+        self._timed.set(settings(engine, "auto"))
+        return [self._timed.run(sql) for _ in range(runs)]
+
+    def peaks(self, device: str, sql: str) -> tuple[int, int]:
+        """The bytes that a statement adds at most, on the host and the GPU, in the checked shell."""
+        shell = self._checked
+        shell.set(settings(device, "auto"))
+        used, resident = int(shell.status()["session_memory_used"]), shell.restart_host_peak()
+        shell.run(sql)
+        return shell.host_peak() - resident, int(shell.status()["session_memory_peak"]) - used
+
     def run(self, job: Job | Report) -> None:
         try:
             if isinstance(job, Report):

@@ -20,6 +20,7 @@ from pathlib import Path
 import boosting
 import distance
 import graph
+import index
 import neighbors
 import percentile
 from engines import PARTITIONS
@@ -29,6 +30,7 @@ CAPABILITIES = {
     "percentile": percentile.jobs,
     "distance": distance.jobs,
     "neighbors": neighbors.jobs,
+    "index": index.jobs,
     "graph": graph.jobs,
     "boosting": boosting.jobs,
 }
@@ -80,16 +82,16 @@ def choose(patterns: Sequence[str], options: Options) -> list[Job | Report]:
 
 def run_all(bench: Bench, jobs: Sequence[Job | Report]) -> None:
     """Loads a table before its first job, with every job's columns; drops it after its last."""
-    for index, job in enumerate(jobs):
+    for place, job in enumerate(jobs):
         for name in dict.fromkeys(table.name for table in job.tables):
             uses = [(i, t) for i, j in enumerate(jobs) for t in j.tables if t.name == name]
-            if uses[0][0] == index:
+            if uses[0][0] == place:
                 columns = {key: make for _, t in uses for key, make in t.columns.items()}
                 users = [jobs[i] for i, _ in uses]
                 for_duckdb = any(isinstance(user, Report) or user.duckdb for user in users)
                 bench.load(Table(name, columns), for_duckdb)
         bench.run(job)
-        needed = {table.name for later in jobs[index + 1 :] for table in later.tables}
+        needed = {table.name for later in jobs[place + 1 :] for table in later.tables}
         for name in {table.name for table in job.tables} - needed:
             bench.drop(name)
 

@@ -37,6 +37,11 @@ impl CudaOptions {
         self.settings.rewrite
     }
 
+    /// `cuda.recall`: the share of true neighbours that plain SQL over an index must find.
+    pub fn recall(&self) -> f64 {
+        self.settings.recall
+    }
+
     #[must_use]
     pub fn with_device(mut self, device: Placement) -> Self {
         self.settings.device = device;
@@ -133,6 +138,7 @@ impl ExtensionOptions for CudaOptions {
 pub(crate) struct Settings {
     pub device: Placement,
     pub rewrite: bool,
+    pub recall: f64,
     pub budget: Budget,
     pub ordinal: Option<u16>,
     pub distribute: Distribute,
@@ -196,6 +202,7 @@ impl Settings {
         Self {
             device: Placement::Auto,
             rewrite: true,
+            recall: 1.0,
             budget: Budget::default(),
             ordinal: None,
             distribute: Distribute::Auto,
@@ -252,8 +259,14 @@ impl Setting {
     }
 }
 
-pub(crate) const SETTINGS: [&Setting; 5] =
-    [&DEVICE, &MEMORY_LIMIT, &REWRITE, &ORDINAL, &DISTRIBUTE];
+pub(crate) const SETTINGS: [&Setting; 6] = [
+    &DEVICE,
+    &MEMORY_LIMIT,
+    &RECALL,
+    &REWRITE,
+    &ORDINAL,
+    &DISTRIBUTE,
+];
 
 const DEVICE: Setting = Setting {
     name: "device",
@@ -283,6 +296,19 @@ const MEMORY_LIMIT: Setting = Setting {
         };
         settings.budget = settings.budget.with_limit(limit);
         settings.budget.restart_peak();
+        Some(())
+    },
+};
+
+const RECALL: Setting = Setting {
+    name: "recall",
+    allowed: "a number above 0 and at most 1",
+    description: "The share of true neighbours that ORDER BY distance LIMIT k, and the joins on a \
+        distance, must find in an index. With 1 they are exact.",
+    read: |settings| settings.recall.to_string(),
+    write: |settings, text| {
+        let recall = text.parse().ok();
+        settings.recall = recall.filter(|&recall| recall > 0.0 && recall <= 1.0)?;
         Some(())
     },
 };

@@ -58,10 +58,16 @@ pub(crate) async fn run_blocking<T: Send + 'static>(
 ) -> Result<T> {
     let mut guard = CancelOnDrop(Some(job));
     let job = job.clone();
-    let outcome = SpawnedTask::spawn_blocking(move || work(&job))
-        .join_unwind()
-        .await;
+    let outcome = blocking(move || work(&job)).await;
     guard.0 = None;
+    outcome
+}
+
+/// Runs `work` to its end on a thread that may block.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let outcome = SpawnedTask::spawn_blocking(work).join_unwind().await;
     outcome.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
 }
 

@@ -23,6 +23,7 @@ mod execution;
 pub mod expr_fn;
 pub mod files;
 mod graph;
+mod index;
 mod neighbors;
 mod percentile;
 mod planner;
@@ -33,11 +34,13 @@ mod session;
 pub mod slt;
 mod status;
 mod vector;
+mod vector_files;
 
 #[cfg(feature = "proto")]
 pub use codec::{LogicalCodec, PhysicalCodec};
 pub use config::{CudaOptions, parse_size};
 pub use dataframe::{DataFrameExt, NeighborOptions};
 pub use datafusion_cuda_kernels::device::Placement;
+pub use index::{SearchHandle, SearchOptions};
 pub use reference::sql_reference;
 pub use session::{SessionStateBuilderExt, register, session_context};

@@ -15,6 +15,8 @@ fn table_functions() -> Vec<Documentation> {
         crate::planner::catalog::documentation(),
         crate::distance::pairwise::documentation(),
         crate::neighbors::knn_join::documentation(),
+        crate::neighbors::ann_search::documentation(),
+        crate::index::listing::documentation(),
         crate::graph::functions::Function::KnnGraph.documentation(),
         crate::graph::functions::Function::NearDuplicates.documentation(),
     ]

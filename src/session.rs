@@ -15,6 +15,8 @@ fn install(builder: &mut SessionStateBuilder) {
     distance::register(builder);
     neighbors::register(builder);
     crate::graph::register(builder);
+    crate::index::register(builder);
+    crate::vector_files::register(builder);
     boosting::register(builder);
 }
 

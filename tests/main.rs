@@ -5,6 +5,7 @@ mod boosting;
 mod codec;
 mod distance;
 mod embedding;
+mod index;
 mod neighbors;
 mod percentile;
 mod session;
@@ -20,6 +21,7 @@ fn main() {
     percentile::add(&mut suite);
     distance::add(&mut suite);
     neighbors::add(&mut suite);
+    index::add(&mut suite);
     boosting::add(&mut suite);
     #[cfg(feature = "proto")]
     codec::add(&mut suite);

@@ -26,7 +26,7 @@ use super::nodes::Nodes;
 use super::output::Output;
 use crate::config::Settings;
 use crate::execution::{publish_stats, run_blocking};
-use crate::neighbors::exec::base::Table;
+use crate::neighbors::exec::table::Table;
 use crate::neighbors::options::{describe, show};
 
 #[derive(Debug)]

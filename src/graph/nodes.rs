@@ -12,7 +12,8 @@ use datafusion_cuda_kernels::neighbors::Rows;
 use rayon::prelude::*;
 
 use super::exec::Spec;
-use crate::neighbors::exec::base::{Arrangement, Keys, Layout, Table};
+use crate::neighbors::exec::base::{Arrangement, Keys, Layout};
+use crate::neighbors::exec::table::Table;
 use crate::planner::TableFunction;
 
 pub(super) struct Nodes {

@@ -6,12 +6,15 @@ use datafusion::common::{Column, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{DocSection, Documentation, Expr, LogicalPlan};
 
+use super::exec::Function;
 use super::operation::{KnnJoin, Origin, Side};
-use crate::planner::{Call, TableFunction};
+use super::options::with_metric;
+use crate::index::metric_of;
+use crate::planner::{Call, Options, TableFunction};
 
 pub(super) const NAME: &str = "knn_join";
 
-const SECTION: DocSection = DocSection {
+pub(crate) const SECTION: DocSection = DocSection {
     include: true,
     label: "Neighbours",
     description: Some(
@@ -28,14 +31,14 @@ pub(crate) fn documentation() -> Documentation {
         .with_argument("query_vec, base_vec", "the vector column of each, or an expression that gives one.")
         .with_argument("k", "the most matches for a query. The default is 10, or no limit if `radius` is given.")
         .with_argument("radius", "the greatest distance of a match, inclusive.")
-        .with_argument("metric, p", "the name of a distance function, less `_distance`, and the order of `minkowski`. The default is `l2`.")
+        .with_argument("metric, p", "the name of a distance function, less `_distance`, and the order of `minkowski`. The default is the index's, or else `l2`.")
         .with_argument("id", "the base column that breaks ties: the smaller comes first.")
         .with_argument("partition_by", "columns of both relations, in square brackets, that must be equal in a match.")
         .with_argument("keep_unmatched", "if true, a query with no match gives one row, with NULL for the rest.")
         .with_argument("rank_column, distance_column", "other names for these two columns.")
-        .with_argument("recall", "the share of true neighbours wanted, above 0 and at most 1. An exact search meets any.")
-        .with_argument("algorithm", "`auto` or `exact`.")
-        .with_argument("precision", "`auto`, `fp16` or `fp32`: the arithmetic that finds candidates. It never changes the answer.")
+        .with_argument("recall", "the share of true neighbours wanted, above 0 and at most 1. The default is 1, which is exact, or 0.95 if an approximate algorithm is named.")
+        .with_argument("algorithm", "`auto`, `exact`, `ivf` or `cagra`.")
+        .with_argument("precision", "`auto`, `fp16` or `fp32`: the arithmetic that finds candidates. It never changes an exact answer.")
         .with_sql_example("```sql\nSELECT query_id, match_id, distance FROM knn_join(questions, v, docs, v, k => 5, metric => 'cosine');\n```")
         .build()
 }
@@ -71,25 +74,42 @@ impl TableFunction for KnnJoinFunction {
 
     fn plan(&self, call: &mut Call<'_>) -> Result<LogicalPlan> {
         let (queries, base) = (call.relation("queries")?, call.relation("base")?);
-        let rank = call.name("rank_column")?.unwrap_or_else(|| "rank".into());
-        let distance = call
-            .name("distance_column")?
-            .unwrap_or_else(|| "distance".into());
-        let ids = call.columns("id", [&base])?;
-        let join = KnnJoin {
-            keys: call.columns("partition_by", [&queries, &base])?,
-            ties: ids.into_iter().map(|[id]| id.sort(true, false)).collect(),
-            queries: prefixed("query", call.column("query_vec", &queries)?, queries),
-            base: prefixed("match", call.column("base_vec", &base)?, base),
-            origin: Origin::Function,
-            condition: None,
-            radius_column: None,
-            rank,
-            distance,
-        };
-        check_names(&join)?;
-        join.plan(call.options()?)
+        let keys = call.columns("partition_by", [&queries, &base])?;
+        let queries = prefixed("query", call.column("query_vec", &queries)?, queries);
+        let base = prefixed("match", call.column("base_vec", &base)?, base);
+        let (join, options) = join(Function::KnnJoin, call, queries, base)?;
+        KnnJoin { keys, ..join }.plan(options)
     }
+}
+
+/// Takes the arguments that are left of a call, which both functions have.
+pub(super) fn join(
+    function: Function,
+    call: &mut Call<'_>,
+    queries: Side,
+    base: Side,
+) -> Result<(KnnJoin, Options)> {
+    let ids = call.columns("id", [&base.plan])?;
+    let join = KnnJoin {
+        keys: Vec::new(),
+        ties: ids.into_iter().map(|[id]| id.sort(true, false)).collect(),
+        origin: match function {
+            Function::KnnJoin => Origin::KnnJoin,
+            Function::AnnSearch => Origin::AnnSearch { is_left: false },
+        },
+        condition: None,
+        radius_column: None,
+        rank: call.name("rank_column")?.unwrap_or_else(|| "rank".into()),
+        distance: (call.name("distance_column")?).unwrap_or_else(|| "distance".into()),
+        queries,
+        base,
+    };
+    check_names(function.name(), &join)?;
+    let options = match metric_of(&join.base.plan, &join.base.vector) {
+        Some(metric) => with_metric(call.options()?, metric),
+        None => call.options()?,
+    };
+    Ok((join, options))
 }
 
 fn prefixed(prefix: &str, vector: Expr, plan: LogicalPlan) -> Side {
@@ -104,12 +124,14 @@ fn prefixed(prefix: &str, vector: Expr, plan: LogicalPlan) -> Side {
     }
 }
 
-fn check_names(join: &KnnJoin) -> Result<()> {
+fn check_names(function: &str, join: &KnnJoin) -> Result<()> {
     let mut names = HashSet::new();
     for column in join.queries.columns.iter().chain(&join.base.columns) {
         let (_, name) = column.qualified_name();
         if !names.insert(name.clone()) {
-            return plan_err!("{NAME} would have two columns '{name}': rename one in a subquery");
+            return plan_err!(
+                "{function} would have two columns '{name}': rename one in a subquery"
+            );
         }
     }
     for (name, option) in [
@@ -117,7 +139,9 @@ fn check_names(join: &KnnJoin) -> Result<()> {
         (&join.distance, "distance_column"),
     ] {
         if !names.insert(name.clone()) {
-            return plan_err!("{NAME} would have two columns '{name}': give {option} another name");
+            return plan_err!(
+                "{function} would have two columns '{name}': give {option} another name"
+            );
         }
     }
     Ok(())

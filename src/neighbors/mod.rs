@@ -1,5 +1,6 @@
-//! Exact nearest neighbours in SQL: `knn_join`, and the rules that turn plain joins into it.
+//! Nearest neighbours in SQL: `knn_join`, `ann_search`, and the rules that turn plain SQL into them.
 
+pub(crate) mod ann_search;
 pub(crate) mod exec;
 pub(crate) mod knn_join;
 mod operation;
@@ -12,6 +13,7 @@ use crate::planner;
 
 pub(crate) fn register(builder: &mut SessionStateBuilder) {
     planner::add_table_function(builder, knn_join::KnnJoinFunction);
+    planner::add_table_function(builder, ann_search::AnnSearchFunction);
     rewrite::register(builder);
 }
 

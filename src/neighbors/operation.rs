@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::utils::take_function_args;
 use datafusion::common::{DFSchema, TableReference, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::type_coercion::binary::comparison_coercion;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, SortExpr};
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion_cuda_kernels::index::{Algorithm, Request};
 use datafusion_cuda_kernels::neighbors::Search;
 
-use super::exec::{Condition, KnnJoinExec, NullDistances, Spec, sql_radius};
+use super::exec::{Base, Condition, Function, KnnJoinExec, NullDistances, Spec, sql_radius};
 use super::knn_join::NAME;
 use super::options;
 use crate::config::Settings;
+use crate::index::IndexBase;
 use crate::planner::{Operation, Options, Planned, node};
 use crate::vector::check_type;
 
@@ -45,12 +48,25 @@ pub(super) struct Side {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Origin {
-    Function,
+    KnnJoin,
+    /// With one query, or with those of a lateral join.
+    AnnSearch {
+        is_left: bool,
+    },
     /// Plain SQL, whose k may be 0 and has no default.
     Rewrite {
         nulls: NullDistances,
         is_left: bool,
     },
+}
+
+impl Origin {
+    pub fn function(self) -> Function {
+        match self {
+            Self::AnnSearch { .. } => Function::AnnSearch,
+            _ => Function::KnnJoin,
+        }
+    }
 }
 
 impl KnnJoin {
@@ -85,7 +101,7 @@ impl KnnJoin {
         base_keys.extend(self.ties.into_iter().map(|tie| tie.expr));
         let inputs = vec![self.queries.input(query_keys)?, self.base.input(base_keys)?];
         if options.are_bound() {
-            operation.search(&options, &inputs)?;
+            operation.request(&options, &inputs)?;
         }
         node(operation, inputs, options)
     }
@@ -107,11 +123,11 @@ impl Side {
 pub(super) struct KnnJoinOperation {
     keys: usize,
     #[cfg_attr(feature = "proto", serde(with = "crate::codec::sort_options"))]
-    ties: Vec<SortOptions>,
+    pub ties: Vec<SortOptions>,
     #[cfg_attr(feature = "proto", serde(with = "crate::codec::exprs"))]
     condition: Option<Expr>,
     radius_column: Option<String>,
-    origin: Origin,
+    pub origin: Origin,
     rank: String,
     distance: String,
 }
@@ -138,27 +154,26 @@ impl KnnJoinOperation {
     }
 
     /// Checks the options and the vectors' types.
-    fn search(&self, options: &Options, inputs: &[LogicalPlan]) -> Result<Search> {
-        let metric = options.metric()?;
+    fn request(&self, options: &Options, inputs: &[LogicalPlan]) -> Result<Request> {
+        let (function, metric) = (self.origin.function(), options.metric()?);
         for vector in inputs
             .iter()
             .filter_map(|input| input.schema().fields().last())
         {
-            check_type(NAME, vector.data_type(), metric)?;
+            check_type(function.name(), vector.data_type(), metric)?;
         }
-        if self.origin == Origin::Function {
-            options::recall(NAME, options)?;
-            options::choice(NAME, options, "algorithm", &[("auto", ()), ("exact", ())])?;
-            return options::search(NAME, options);
+        if !matches!(self.origin, Origin::Rewrite { .. }) {
+            return options::request(function.name(), options, function == Function::AnnSearch);
         }
         let k = match options.integer("k")? {
             Some(k) if k < 0 => return plan_err!("LIMIT must be 0 or more, but is {k}"),
             k => k.map_or(usize::MAX, |k| k as usize),
         };
-        Ok(Search {
+        let search = Search {
             radius: options.float("radius")?.map_or(f64::INFINITY, sql_radius),
             ..Search::nearest(metric, k)
-        })
+        };
+        Ok(options::resolved(search, 1.0, Algorithm::Exact))
     }
 }
 
@@ -169,7 +184,10 @@ impl Operation for KnnJoinOperation {
 
     fn schema(&self, inputs: &[LogicalPlan]) -> Result<DFSchema> {
         // The function's `keep_unmatched` may be a parameter, which has no value yet.
-        let may_miss = !matches!(self.origin, Origin::Rewrite { is_left: false, .. });
+        let may_miss = !matches!(
+            self.origin,
+            Origin::Rewrite { is_left: false, .. } | Origin::AnnSearch { is_left: false }
+        );
         let [queries, base] = self.widths(inputs);
         let field = |nullable: bool| {
             move |(table, field): (Option<&TableReference>, &FieldRef)| {
@@ -229,14 +247,26 @@ impl Operation for KnnJoinOperation {
             })
         };
         let (nulls, keep_unmatched) = match self.origin {
-            Origin::Function => (
+            Origin::AnnSearch { is_left } => (NullDistances::Skip, is_left),
+            Origin::KnnJoin => (
                 NullDistances::Skip,
                 planned.options.boolean("keep_unmatched")?.unwrap_or(false),
             ),
             Origin::Rewrite { nulls, is_left } => (nulls, is_left),
         };
+        let settings = Settings::of(planned.session.config_options())?;
+        let mut request = self.request(planned.options, planned.logical_inputs)?;
+        let [queries, base] = take_function_args(NAME, planned.inputs.iter().cloned())?;
+        // The partitions of an index are searched as those of a plain table are.
+        let index = IndexBase::of(&base, request.search.metric).filter(|_| self.keys == 0);
+        if let (Origin::Rewrite { .. }, Some(_)) = (self.origin, &index) {
+            request = options::resolved(request.search, settings.recall, Algorithm::Auto);
+        }
         let spec = Spec {
-            search: self.search(planned.options, planned.logical_inputs)?,
+            function: self.origin.function(),
+            search: request.search,
+            recall: request.recall,
+            algorithm: request.algorithm,
             widths: self.widths(planned.logical_inputs),
             radius_column: self.radius_column(planned.schema),
             keys: self.keys,
@@ -245,11 +275,9 @@ impl Operation for KnnJoinOperation {
             nulls,
             keep_unmatched,
             schema: Arc::clone(planned.schema.inner()),
-            settings: Settings::of(planned.session.config_options())?,
+            settings,
         };
-        Ok(Arc::new(KnnJoinExec::try_new(
-            planned.inputs,
-            Arc::new(spec),
-        )?))
+        let base = index.map_or(Base::Plan(base), Base::Index);
+        Ok(Arc::new(KnnJoinExec::new(queries, base, Arc::new(spec))))
     }
 }

@@ -4,12 +4,17 @@ use std::fmt;
 
 use datafusion::common::plan_err;
 use datafusion::error::Result;
+use datafusion::logical_expr::lit;
 use datafusion::physical_plan::DisplayFormatType;
+use datafusion_cuda_kernels::distance::Metric;
+use datafusion_cuda_kernels::index::{Algorithm, Request};
 use datafusion_cuda_kernels::neighbors::{Precision, Search};
 
 use crate::planner::Options;
 
 const DEFAULT_K: usize = 10;
+/// The recall of an approximate search, unless one is given.
+pub(crate) const DEFAULT_RECALL: f64 = 0.95;
 
 /// The search that a call of `function` asks for.
 pub(crate) fn search(function: &str, options: &Options) -> Result<Search> {
@@ -33,6 +38,38 @@ pub(crate) fn search(function: &str, options: &Options) -> Result<Search> {
         precision: choice(function, options, "precision", &precisions)?,
         ..Search::nearest(metric, k)
     })
+}
+
+/// The search, and how it may be made. `approximate` is whether the function is so by default.
+pub(crate) fn request(function: &str, options: &Options, approximate: bool) -> Result<Request> {
+    let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
+    let algorithm = choice(function, options, "algorithm", &algorithms)?;
+    let is_approximate = approximate || algorithm != Algorithm::Auto;
+    let recall =
+        recall(function, options)?.unwrap_or(if is_approximate { DEFAULT_RECALL } else { 1.0 });
+    Ok(resolved(search(function, options)?, recall, algorithm))
+}
+
+/// A request that is `Exact` just if its answer must be.
+pub(super) fn resolved(search: Search, recall: f64, algorithm: Algorithm) -> Request {
+    let (recall, algorithm) = match (recall, algorithm) {
+        (1.0, Algorithm::Auto) | (_, Algorithm::Exact) => (1.0, Algorithm::Exact),
+        other => other,
+    };
+    Request {
+        search,
+        recall,
+        algorithm,
+    }
+}
+
+/// The options with this metric, unless they name one.
+pub(crate) fn with_metric(options: Options, metric: Metric) -> Options {
+    let options = match metric.p() {
+        Some(p) if !options.has("metric") => options.or("p", lit(p)),
+        _ => options,
+    };
+    options.or("metric", lit(metric.name()))
 }
 
 pub(crate) fn recall(function: &str, options: &Options) -> Result<Option<f64>> {

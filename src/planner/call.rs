@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
+use datafusion::arrow::array::Float64Array;
 use datafusion::arrow::datatypes::Field;
+use datafusion::common::utils::SingleRowListArrayBuilder;
 use datafusion::common::{DFSchema, internal_datafusion_err, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::normalize_col;
 use datafusion::logical_expr::planner::RelationPlannerContext;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, Ident, TableFactor, Value,
 };
@@ -176,6 +179,17 @@ impl<'a> Call<'a> {
         arguments.into_iter().map(each).collect()
     }
 
+    /// A vector that reads no column of the call's relations.
+    pub fn vector(&mut self, parameter: &str) -> Result<Expr> {
+        let argument = self.take(parameter)?;
+        if let Argument::Sql(sql) = &argument
+            && let Some(vector) = float_list(sql)
+        {
+            return Ok(vector);
+        }
+        self.expression(argument, &DFSchema::empty())
+    }
+
     /// An option that names a column of the result, as an identifier or a string.
     pub fn name(&mut self, option: &str) -> Result<Option<String>> {
         let Some(argument) = self.arguments.remove(option) else {
@@ -260,6 +274,31 @@ impl fmt::Display for Argument {
             Self::List(_) => f.write_str("a list"),
         }
     }
+}
+
+/// The value of a list of plain numbers that are not all whole. DataFusion takes longer to fold such a
+/// list into a constant than an index takes to answer it.
+fn float_list(argument: &ast::Expr) -> Option<Expr> {
+    fn number(item: &ast::Expr) -> Option<f64> {
+        match item {
+            ast::Expr::Value(ast::ValueWithSpan {
+                value: Value::Number(digits, _),
+                ..
+            }) => digits.parse().ok(),
+            ast::Expr::UnaryOp {
+                op: ast::UnaryOperator::Minus,
+                expr,
+            } => number(expr).map(|value| -value),
+            _ => None,
+        }
+    }
+    let ast::Expr::Array(list) = argument else {
+        return None;
+    };
+    let values: Vec<f64> = list.elem.iter().map(number).collect::<Option<_>>()?;
+    let is_float = values.iter().any(|value| value.fract() != 0.0);
+    let values = Arc::new(Float64Array::from(values));
+    is_float.then(|| lit(SingleRowListArrayBuilder::new(values).build_list_scalar()))
 }
 
 /// An identifier, or a string that stands for one.

@@ -22,9 +22,7 @@ use datafusion::logical_expr::planner::{
 use datafusion::sql::sqlparser::ast::{ObjectName, TableFactor, TableFunctionArgs};
 
 pub(crate) use call::{Argument, Call};
-#[cfg(feature = "proto")]
-pub(crate) use node::Node;
-pub(crate) use node::{Operation, Planned, node};
+pub(crate) use node::{Node, Operation, Planned, node};
 pub(crate) use options::Options;
 
 /// A function in `FROM` whose arguments may be relations.

@@ -39,6 +39,19 @@ impl Options {
         self
     }
 
+    /// With this value for an option, unless it has one.
+    #[must_use]
+    pub fn or(self, name: &'static str, value: Expr) -> Self {
+        match self.has(name) {
+            true => self,
+            false => self.with(name, value),
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
+
     /// Whether no option waits for a parameter, so that all can be checked now.
     pub fn are_bound(&self) -> bool {
         !self.values.iter().any(has_parameter)

@@ -10,10 +10,12 @@ mod shell;
 mod slt;
 
 use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+use datafusion::common::runtime::JoinSet;
 use datafusion::error::{DataFusionError, Result};
 
 use crate::output::Format;
@@ -55,6 +57,10 @@ struct Args {
     /// Go on after a statement from standard input fails, and exit non-zero at the end
     #[arg(long, conflicts_with = "action")]
     keep_going: bool,
+
+    /// Run the statements of -c or -f in this many sessions at once, as a load test
+    #[arg(long, value_name = "N", default_value = "1", requires = "action")]
+    sessions: NonZeroUsize,
 
     #[command(flatten)]
     session: SessionArgs,
@@ -101,22 +107,35 @@ async fn run(args: Args) -> Result<()> {
 
     let scripted = !args.command.is_empty() || !args.file.is_empty();
     let interactive = !scripted && io::stdin().is_terminal();
-    let shell = Shell {
-        context: args.session.open().await?,
-        format: args.format,
-        max_rows: args.maxrows.or(interactive.then_some(PROMPT_ROWS)),
-        quiet: args.quiet,
-    };
-    for sql in &args.command {
-        shell.run(sql).await?;
-    }
-    for path in &args.file {
-        shell.run(&session::read_script(path)?).await?;
+    let mut shells = Vec::new();
+    for _ in 0..args.sessions.get() {
+        shells.push(Shell {
+            context: args.session.open().await?,
+            format: args.format,
+            max_rows: args.maxrows.or(interactive.then_some(PROMPT_ROWS)),
+            quiet: args.quiet,
+        });
     }
     if interactive {
-        input::prompt(&shell).await?;
+        return input::prompt(&shells[0]).await;
     } else if !scripted {
-        input::standard_input(&shell, args.keep_going).await?;
+        return input::standard_input(&shells[0], args.keep_going).await;
+    }
+    let mut sessions = JoinSet::new();
+    for shell in shells {
+        let (commands, files) = (args.command.clone(), args.file.clone());
+        sessions.spawn(async move {
+            for sql in commands {
+                shell.run(&sql).await?;
+            }
+            for path in files {
+                shell.run(&session::read_script(&path)?).await?;
+            }
+            Ok::<_, DataFusionError>(())
+        });
+    }
+    while let Some(outcome) = sessions.join_next().await {
+        outcome.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
     }
     Ok(())
 }

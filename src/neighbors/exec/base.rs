@@ -1,131 +1,22 @@
-//! The rows of an input, left in their batches, and the order in which the base is searched.
+//! The order in which the base is searched: by partition, and then as ties fall.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
+use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::kernels::sort::LexicographicalComparator;
 use datafusion::arrow::compute::{SortColumn, SortOptions, concat};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::exec_err;
-use datafusion::common::runtime::SpawnedTask;
-use datafusion::common::utils::memory::RecordBatchMemoryCounter;
-use datafusion::error::{DataFusionError, Result};
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::error::Result;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use datafusion_cuda_kernels::distance::Metric;
-use datafusion_cuda_kernels::neighbors::Rows;
-use futures::TryStreamExt;
-use futures::future::try_join_all;
-use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use crate::vector::VectorColumn;
-
-#[derive(Default)]
-pub(crate) struct Table {
-    pub batches: Vec<RecordBatch>,
-    vectors: Vec<VectorColumn>,
-    /// The number of rows up to the end of each batch.
-    ends: Vec<usize>,
-    vector_bytes: usize,
-}
-
-impl Table {
-    /// Reads all the partitions at once, and charges them to `reservation`.
-    pub async fn collect(
-        partitions: Vec<SendableRecordBatchStream>,
-        metric: Metric,
-        reservation: &MemoryReservation,
-    ) -> Result<Self> {
-        let account = Arc::new(Mutex::new((
-            reservation.new_empty(),
-            RecordBatchMemoryCounter::new(),
-        )));
-        let read = |mut partition: SendableRecordBatchStream| {
-            let account = Arc::clone(&account);
-            let task = SpawnedTask::spawn(async move {
-                let mut parts = Vec::new();
-                while let Some(batch) = partition.try_next().await? {
-                    {
-                        let (reservation, counter) = &mut *account.lock();
-                        reservation.try_grow(counter.count_batch(&batch))?;
-                    }
-                    parts.push(view(batch, metric)?);
-                }
-                Ok::<_, DataFusionError>(parts)
-            });
-            async {
-                task.join_unwind()
-                    .await
-                    .map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
-            }
-        };
-        let mut table = Self::default();
-        let partitions: Vec<Vec<_>> = try_join_all(partitions.into_iter().map(read)).await?;
-        partitions
-            .into_iter()
-            .flatten()
-            .for_each(|part| table.push(part));
-        reservation.grow(account.lock().0.free());
-        Ok(table)
-    }
-
-    pub fn push(&mut self, (batch, vectors): (RecordBatch, VectorColumn)) {
-        if batch.num_rows() > 0 {
-            self.ends.push(self.len() + batch.num_rows());
-            self.vector_bytes += vectors.size();
-            self.batches.push(batch);
-            self.vectors.push(vectors);
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    pub fn vector_bytes(&self) -> usize {
-        self.vector_bytes
-    }
-
-    pub fn rows(&self) -> Rows<'_> {
-        Rows::new(self.vectors.iter().map(VectorColumn::vectors))
-    }
-
-    /// Whether it is plain, without reading them, that all the vectors have one length.
-    fn is_uniform(&self) -> bool {
-        let dim = |column: &VectorColumn| column.vectors().as_dense().map(|(_, dim)| dim);
-        self.vectors
-            .iter()
-            .all(|column| dim(column).is_some() && dim(column) == dim(&self.vectors[0]))
-    }
-
-    /// The batch that holds a row, and the row's index there.
-    pub fn locate(&self, row: usize) -> (usize, usize) {
-        let batch = self.ends.partition_point(|&end| end <= row);
-        (
-            batch,
-            row + self.batches[batch].num_rows() - self.ends[batch],
-        )
-    }
-
-    pub fn column(&self, index: usize) -> Vec<&dyn Array> {
-        self.batches
-            .iter()
-            .map(|batch| batch.column(index).as_ref())
-            .collect()
-    }
-}
-
-/// A batch, and a view of its last column.
-pub(super) fn view(batch: RecordBatch, metric: Metric) -> Result<(RecordBatch, VectorColumn)> {
-    let vectors = VectorColumn::try_new(batch.column(batch.num_columns() - 1), metric)?;
-    Ok((batch, vectors))
-}
+use super::table::Table;
 
 /// What a [`Layout`] sorts by: the keys from column `first_key` on, and then the ties.
 pub(crate) struct Arrangement<'a> {

@@ -2,22 +2,28 @@
 
 use std::sync::Arc;
 
+use datafusion::common::not_impl_err;
+use datafusion::common::utils::take_function_args;
 use datafusion::error::Result;
 use datafusion::physical_plan::ExecutionPlan;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Condition, KnnJoinExec, Spec};
+use super::{Base, Condition, KnnJoinExec, Spec};
 use crate::codec::{BoundExprs, Portable};
 
 impl Portable for KnnJoinExec {
     type Spec = Spec;
 
     fn spec(&self) -> Result<impl Serialize> {
-        Ok(&*self.spec)
+        match self.base {
+            Base::Plan(_) => Ok(&*self.spec),
+            Base::Index(_) => not_impl_err!("a search of an index cannot be serialised"),
+        }
     }
 
     fn from_spec(spec: Spec, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
-        Self::try_new(inputs, Arc::new(spec))
+        let [queries, base] = take_function_args(Self::static_name(), inputs)?;
+        Ok(Self::new(queries, Base::Plan(base), Arc::new(spec)))
     }
 }
 

@@ -7,21 +7,26 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::cast::{as_boolean_array, as_float64_array};
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryReservation;
-use datafusion::physical_plan::metrics::{BaselineMetrics, Count, RecordOutput};
+use datafusion::physical_plan::metrics::{BaselineMetrics, RecordOutput};
 use datafusion_cuda_kernels::Error;
 use datafusion_cuda_kernels::device::Job;
-use datafusion_cuda_kernels::neighbors::{Group, Match, Search, Searcher};
+use datafusion_cuda_kernels::neighbors::Match;
 use rayon::prelude::*;
 use tokio::sync::mpsc;
 
-use super::base::{Arrangement, Keys, Layout, Partition, Table};
-use super::gather::{Gather, Pair};
-use super::{NAME, NullDistances, Spec, sql_radius};
+use super::answers::{Answers, Lists, Order};
+use super::finder::{Finder, Queries, Question};
+use super::gather::Gather;
+use super::table::Table;
+use super::tally::Tally;
+use super::{NullDistances, Spec, sql_radius};
 use crate::execution::failure;
+use crate::index::snapshot::Contents;
+use crate::index::{Formula, IndexBase, IndexFinder};
 
 /// The pairs that are tested against the condition at a time.
 const TESTED_PAIRS: usize = 8192;
-/// A query whose condition left it too few matches is searched again with this many times the k.
+/// A query that is left short of matches is searched again with this many times the k.
 const DEEPENING: usize = 8;
 
 pub(super) struct Join {
@@ -32,272 +37,232 @@ pub(super) struct Join {
     pub wave: usize,
     pub output: mpsc::Sender<Result<RecordBatch>>,
     pub baseline: BaselineMetrics,
-    pub invalid: Count,
+    pub tally: Tally,
     pub reservation: MemoryReservation,
 }
 
-/// The part of the base whose vectors have one length.
-struct Section<'a> {
-    searcher: Searcher<'a>,
-    order: Order<'a>,
-    /// Whether the section's invalid rows are in the metric.
-    is_counted: bool,
-}
-
-/// The base's row for each row of a search, unless they are the same.
-type Order<'a> = Option<&'a [u32]>;
-
-/// A query of a chunk, and the rows of its section that it may match.
-#[derive(Clone)]
-struct Query {
-    index: u32,
-    rows: Range<usize>,
-}
-
 impl Join {
-    pub fn run(self, base: Table, mut chunks: mpsc::Receiver<Table>) -> Result<()> {
+    pub fn run_on_index(
+        self,
+        base: &IndexBase,
+        contents: &Contents,
+        mut chunks: mpsc::Receiver<Table>,
+    ) -> Result<()> {
         let timer = self.baseline.elapsed_compute().timer();
-        let mut keys = Keys::new(self.spec.keys);
-        let arrangement = Arrangement {
-            function: NAME,
-            metric: self.spec.search.metric,
-            first_key: self.spec.widths[1],
-            ties: &self.spec.ties,
-        };
-        let layout = Layout::new(&arrangement, &base, &mut keys)?;
-        self.reservation
-            .try_grow(layout.order.as_deref().map_or(0, size_of_val))?;
-        let section = |range: &Range<usize>| {
-            let order = layout.order.as_ref().map(|order| &order[range.clone()]);
-            let rows = order.map_or_else(|| base.rows(), |order| base.rows().ordered(order));
-            Ok(Section {
-                searcher: Searcher::new(
-                    &self.job,
-                    rows,
-                    Search {
-                        k: 1,
-                        ..self.spec.search
-                    },
-                )?,
-                order,
-                is_counted: false,
-            })
-        };
-        let mut sections = layout
-            .sections
+        let schema = &base.snapshot.definition.schema;
+        let formula = |expr| Formula::new(expr, schema);
+        let formulas = base
+            .columns
             .iter()
-            .map(section)
-            .collect::<Result<Vec<_>, Error>>()
-            .map_err(failure(NAME))?;
+            .map(formula)
+            .collect::<Result<Vec<_>>>()?;
+        let filter = base.filter.as_ref().map(formula).transpose()?;
+        let selection = contents.select(&self.job, filter.as_ref())?;
+        let ties = formulas[self.spec.widths[1]..]
+            .iter()
+            .zip(self.spec.ties.iter().copied());
+        let mut finder = IndexFinder::new(
+            self.spec.function.name(),
+            &self.job,
+            contents,
+            &selection,
+            self.spec.request(),
+            ties.collect(),
+        );
+        self.tally.invalid.add(finder.invalid_rows().count());
         timer.done();
-
-        let held = self.reservation.new_empty();
         while let Some(queries) = chunks.blocking_recv() {
-            if let Some((column, batch)) = self.spec.radius_column.zip(queries.batches.first()) {
-                let radius = as_float64_array(batch.column(column))?
-                    .iter()
-                    .next()
-                    .flatten();
-                let radius = radius.map_or(f64::NEG_INFINITY, sql_radius);
-                sections
-                    .iter_mut()
-                    .for_each(|section| section.searcher.set_radius(radius));
-            }
-            let numbers = keys.number(&queries, self.spec.widths[0])?;
-            held.try_resize(keys.size())?;
-            let partition = |(index, number)| (layout.partition_of(number), index as u32);
-            let mut sorted: Vec<(Option<&Partition>, u32)> =
-                numbers.into_iter().enumerate().map(partition).collect();
-            sorted.sort_unstable();
-            let mut chunk = Chunk {
-                join: &self,
-                gather: Gather {
-                    spec: &self.spec,
-                    queries: &queries,
-                    base: &base,
-                },
-                shares: Vec::new(),
-                last_rows: 0,
-            };
-            let section_of =
-                |entry: &(Option<&Partition>, u32)| entry.0.map(|partition| partition.section);
-            for run in sorted.chunk_by(|a, b| section_of(a) == section_of(b)) {
-                let query = |&(partition, index): &(Option<&Partition>, u32)| Query {
-                    index,
-                    rows: partition.map_or(0..0, |partition| partition.rows.0..partition.rows.1),
-                };
-                match section_of(&run[0]) {
-                    Some(section) => {
-                        chunk.answer(&mut sections[section], run.iter().map(query).collect())?
-                    }
-                    None => run
-                        .iter()
-                        .try_for_each(|&(_, index)| chunk.push(index, Vec::new(), None))?,
-                }
-            }
-            chunk.flush()?;
+            let chunk = Chunk::new(&self, &queries, &contents.table, Some(&formulas))?;
+            chunk.answer(
+                &mut finder,
+                None,
+                Queries::all(queries.len(), 0..contents.table.len()),
+            )?;
         }
         Ok(())
     }
 }
 
 /// The answering of one chunk of queries.
-struct Chunk<'a> {
+pub(super) struct Chunk<'a> {
     join: &'a Join,
     gather: Gather<'a>,
-    /// Answers that are not yet sent, in shares of about a batch, and the rows of the last share.
-    shares: Vec<Vec<Answer<'a>>>,
-    last_rows: usize,
-}
-
-struct Answer<'a> {
-    query: u32,
-    matches: Vec<Match>,
-    order: Order<'a>,
+    radius: f64,
 }
 
 impl<'a> Chunk<'a> {
-    /// Without a condition one search answers every query. With one, the search goes deeper for each
-    /// query until k of its candidates pass, or it has no more.
-    fn answer<'s: 'a>(&mut self, section: &mut Section<'s>, mut queries: Vec<Query>) -> Result<()> {
+    pub fn new(
+        join: &'a Join,
+        queries: &'a Table,
+        base: &'a Table,
+        formulas: Option<&'a [Formula]>,
+    ) -> Result<Self> {
+        let spec = &*join.spec;
+        let radius = match spec.radius_column.zip(queries.batches.first()) {
+            Some((column, batch)) => {
+                let radius = as_float64_array(batch.column(column))?
+                    .iter()
+                    .next()
+                    .flatten();
+                radius.map_or(f64::NEG_INFINITY, sql_radius)
+            }
+            None => spec.search.radius,
+        };
+        let gather = Gather {
+            spec,
+            queries,
+            base,
+            formulas,
+        };
+        Ok(Self {
+            join,
+            gather,
+            radius,
+        })
+    }
+
+    /// Mostly one search answers every query. Under a condition or a radius, the search goes deeper for
+    /// each query until k of its candidates pass, or it has no more.
+    pub fn answer(
+        &self,
+        finder: &mut impl Finder,
+        order: Order<'_>,
+        mut queries: Queries,
+    ) -> Result<()> {
         let Join {
             spec,
-            invalid,
+            tally,
             baseline,
             reservation,
             ..
         } = self.join;
         let k = spec.search.k;
-        let mut depth = if spec.condition.is_some() {
-            k.saturating_mul(2)
-        } else {
-            k
+        if k == 0 {
+            return self.send_unmatched(&queries.indices);
         }
-        .max(1);
+        let mut depth = k.saturating_mul(if spec.condition.is_some() { 2 } else { 1 });
+        if self.radius < f64::INFINITY {
+            depth = depth.min(finder.radius_depth());
+        }
         let (mut is_first_round, held) = (true, reservation.new_empty());
-        while !queries.is_empty() {
-            let order: Vec<_> = queries.iter().map(|query| query.index).collect();
-            let (rows, groups) = (self.gather.queries.rows().ordered(&order), groups(&queries));
-            section.searcher.set_k(depth);
-            let (mut next, mut unfinished) = (0, Vec::new());
-            while next < queries.len() {
+        while !queries.indices.is_empty() {
+            let (mut first, mut unfinished) = (0, Queries::default());
+            while first < queries.indices.len() {
                 let timer = baseline.elapsed_compute().timer();
-                let found = section
-                    .searcher
-                    .search(&rows, &groups, next)
-                    .map_err(failure(NAME))?;
-                if !std::mem::replace(&mut section.is_counted, true) {
-                    invalid.add(found.invalid_rows.len());
-                }
-                if is_first_round {
-                    invalid.add(found.valid_queries.iter().filter(|valid| !**valid).count());
-                }
-                let (answered, mut lists) = (&queries[found.queries.clone()], found.matches);
-                for ((query, list), &is_valid) in
-                    answered.iter().zip(&mut lists).zip(&found.valid_queries)
-                {
-                    add_null_distances(
-                        list,
-                        spec.nulls,
-                        depth,
-                        &query.rows,
-                        is_valid.then_some(found.invalid_rows),
-                    );
-                }
-                held.resize(lists.iter().map(|list| size_of_val(&list[..])).sum());
-                let is_whole = |(query, list): (&Query, &Vec<Match>)| {
-                    list.len() < depth || list.len() == query.rows.len()
+                let question = Question {
+                    table: self.gather.queries,
+                    queries: &queries,
+                    first,
+                    k: depth,
+                    radius: self.radius,
                 };
-                let whole: Vec<_> = answered.iter().zip(&lists).map(is_whole).collect();
-                self.filter(answered, &mut lists, section.order)?;
+                let round = finder.find(&question)?;
+                tally.add(&round, is_first_round);
+                let indices = &queries.indices[first..][..round.lists.len()];
+                let lists =
+                    self.with_null_distances(round.lists, &round.valid_queries, finder, &question)?;
+                held.resize(lists.size());
+                let may_fall_short = depth < k || spec.condition.is_some();
+                let has_more = |&list: &usize| {
+                    lists.len_of(list) >= depth && depth < queries.rows_of(first + list).len()
+                };
+                let mut short =
+                    Vec::from_iter((0..lists.len() * usize::from(may_fall_short)).filter(has_more));
+                let lists = self.filter(indices, lists, order)?;
+                short.retain(|&list| lists.len_of(list) < k);
                 timer.done();
 
-                for ((query, list), is_whole) in answered.iter().zip(lists).zip(whole) {
-                    match is_whole || list.len() >= k {
-                        true => self.push(query.index, list, section.order)?,
-                        false => unfinished.push(query.clone()),
-                    }
+                let rows = |list: usize| match short.binary_search(&list) {
+                    Ok(_) => 0,
+                    Err(_) => lists.len_of(list).min(k).max(spec.keep_unmatched.into()),
+                };
+                self.send(&Answers::new(indices, &lists, order, rows))?;
+                for &list in &short {
+                    unfinished.extend([indices[list]], queries.rows_of(first + list));
                 }
-                next = found.queries.end;
+                first += indices.len();
             }
             (queries, depth, is_first_round) = (unfinished, depth.saturating_mul(DEEPENING), false);
         }
         Ok(())
     }
 
+    /// Adds the pairs that have no distance, where they sort among the first k.
+    fn with_null_distances(
+        &self,
+        lists: Lists,
+        valid: &[bool],
+        finder: &impl Finder,
+        question: &Question<'_>,
+    ) -> Result<Lists> {
+        let nulls = self.join.spec.nulls;
+        let is_full = |list| lists.len_of(list) >= question.k;
+        if nulls == NullDistances::Skip
+            || (nulls == NullDistances::Last && (0..lists.len()).all(is_full))
+        {
+            return Ok(lists);
+        }
+        let mut lists = lists.into_nested();
+        for (query, (list, &is_valid)) in (question.first..).zip(lists.iter_mut().zip(valid)) {
+            let place = if nulls == NullDistances::First {
+                0
+            } else {
+                list.len()
+            };
+            let rows = finder.without_distance(
+                question.queries.rows_of(query),
+                is_valid,
+                question.k - place,
+            )?;
+            let null = |row| Match {
+                distance: f64::NAN,
+                row,
+            };
+            list.splice(place..place, rows.into_iter().map(null));
+            list.truncate(question.k);
+        }
+        Ok(Lists::Nested(lists))
+    }
+
     /// Drops the candidates that fail the condition.
-    fn filter(&self, queries: &[Query], lists: &mut [Vec<Match>], order: Order<'_>) -> Result<()> {
-        let Some(condition) = &self.join.spec.condition else {
-            return Ok(());
+    fn filter(&self, queries: &[u32], lists: Lists, order: Order<'_>) -> Result<Lists> {
+        let Join { spec, job, .. } = self.join;
+        let Some(condition) = &spec.condition else {
+            return Ok(lists);
         };
-        let total: usize = lists.iter().map(Vec::len).sum();
-        let share = (lists.len() * TESTED_PAIRS / total.max(1)).max(1);
-        queries
-            .par_chunks(share)
-            .zip(lists.par_chunks_mut(share))
-            .try_for_each(|(queries, lists)| {
-                let pairs = queries
-                    .iter()
-                    .zip(&*lists)
-                    .flat_map(|(query, list)| pairs(query.index, list, order));
-                let mut passed = Vec::new();
-                for pairs in pairs.collect::<Vec<_>>().chunks(TESTED_PAIRS) {
-                    self.join.job.check().map_err(failure(NAME))?;
-                    let batch = self
-                        .gather
-                        .batch(pairs, &condition.columns, &condition.schema)?;
-                    let verdicts = condition
-                        .predicate
-                        .evaluate(&batch)?
-                        .into_array(pairs.len())?;
-                    passed.extend(
-                        as_boolean_array(&verdicts)?
-                            .iter()
-                            .map(|verdict| verdict == Some(true)),
-                    );
-                }
-                let mut passed = passed.into_iter();
-                lists
-                    .iter_mut()
-                    .for_each(|list| list.retain(|_| passed.next() == Some(true)));
-                Ok(())
-            })
+        let answers = Answers::new(queries, &lists, order, |list| lists.len_of(list));
+        let test = |span: Range<usize>| {
+            job.check().map_err(failure(spec.function.name()))?;
+            let batch =
+                self.gather
+                    .batch(&answers.pairs(span), &condition.columns, &condition.schema)?;
+            let verdicts = condition
+                .predicate
+                .evaluate(&batch)?
+                .into_array(batch.num_rows())?;
+            Ok(as_boolean_array(&verdicts)?.clone())
+        };
+        let verdicts = answers
+            .spans(TESTED_PAIRS)
+            .into_par_iter()
+            .map(test)
+            .collect::<Result<Vec<_>>>()?;
+        let (mut verdicts, mut lists) = (verdicts.iter().flatten(), lists.into_nested());
+        for list in &mut lists {
+            list.retain(|_| verdicts.next() == Some(Some(true)));
+        }
+        Ok(Lists::Nested(lists))
     }
 
-    fn push(&mut self, query: u32, mut matches: Vec<Match>, order: Order<'a>) -> Result<()> {
-        let Join {
-            spec,
-            batch_size,
-            wave,
-            ..
-        } = self.join;
-        matches.truncate(spec.search.k);
-        let rows = matches.len().max(spec.keep_unmatched.into());
-        if rows == 0 {
-            return Ok(());
-        }
-        let answer = Answer {
-            query,
-            matches,
-            order,
-        };
-        match self.shares.last_mut() {
-            Some(share) if self.last_rows + rows <= *batch_size => {
-                share.push(answer);
-                self.last_rows += rows;
-            }
-            _ => {
-                if self.shares.len() >= *wave || self.last_rows > *batch_size {
-                    self.flush()?;
-                }
-                self.shares.push(vec![answer]);
-                self.last_rows = rows;
-            }
-        }
-        Ok(())
+    /// Sends a row for each of these queries, if the join keeps those that have no match.
+    pub fn send_unmatched(&self, queries: &[u32]) -> Result<()> {
+        let lists = Lists::Nested(vec![Vec::new(); queries.len()]);
+        self.send(&Answers::new(queries, &lists, None, |_| {
+            self.join.spec.keep_unmatched.into()
+        }))
     }
 
-    fn flush(&mut self) -> Result<()> {
+    fn send(&self, answers: &Answers<'_>) -> Result<()> {
         let Join {
             spec,
             batch_size,
@@ -306,117 +271,20 @@ impl<'a> Chunk<'a> {
             baseline,
             ..
         } = self.join;
-        let expand = |share: Vec<Answer<'_>>| {
-            let mut all =
-                Vec::with_capacity(share.iter().map(|answer| answer.matches.len().max(1)).sum());
-            for Answer {
-                query,
-                matches,
-                order,
-            } in share
-            {
-                all.extend(pairs(query, &matches, order));
-                all.extend(matches.is_empty().then_some(Pair::unmatched(query)));
-            }
-            all
-        };
         let columns = Vec::from_iter(0..spec.schema.fields().len());
-        let build = |pairs: &[Pair]| self.gather.batch(pairs, &columns, &spec.schema);
-        let send = |batches: Vec<RecordBatch>| {
-            let sent = batches
-                .into_iter()
-                .try_for_each(|batch| output.blocking_send(Ok(batch.record_output(baseline))));
-            sent.map_err(|_| failure(NAME)(Error::Cancelled))
+        let build = |span: &Range<usize>| {
+            self.gather
+                .batch(&answers.pairs(span.clone()), &columns, &spec.schema)
         };
-        // Only the last share can be longer than a batch, and it is then one query's.
-        let long = self
-            .shares
-            .pop_if(|_| self.last_rows > *batch_size)
-            .map(expand);
-        let timer = baseline.elapsed_compute().timer();
-        let batches = self
-            .shares
-            .par_drain(..)
-            .map(|share| build(&expand(share)))
-            .collect::<Result<_>>()?;
-        timer.done();
-        send(batches)?;
-        for pairs in long
-            .unwrap_or_default()
-            .chunks(batch_size.saturating_mul(*wave))
-        {
-            send(
-                pairs
-                    .par_chunks(*batch_size)
-                    .map(build)
-                    .collect::<Result<_>>()?,
-            )?;
+        for spans in answers.spans(*batch_size).chunks(*wave) {
+            let timer = baseline.elapsed_compute().timer();
+            let batches: Vec<_> = spans.par_iter().map(build).collect::<Result<_>>()?;
+            timer.done();
+            for batch in batches {
+                let sent = output.blocking_send(Ok(batch.record_output(baseline)));
+                sent.map_err(|_| failure(spec.function.name())(Error::Cancelled))?;
+            }
         }
-        self.last_rows = 0;
         Ok(())
     }
-}
-
-fn pairs<'a>(
-    query: u32,
-    matches: &'a [Match],
-    order: Order<'a>,
-) -> impl Iterator<Item = Pair> + 'a {
-    (1..).zip(matches).map(move |(rank, found)| Pair {
-        query,
-        row: order.map_or(found.row as u32, |order| order[found.row]),
-        rank,
-        distance: found.distance,
-    })
-}
-
-/// The runs of queries that share their rows.
-fn groups(queries: &[Query]) -> Vec<Group> {
-    let mut end = 0;
-    let group = |run: &[Query]| {
-        end += run.len();
-        Group {
-            queries: end - run.len()..end,
-            rows: run[0].rows.clone(),
-        }
-    };
-    queries
-        .chunk_by(|a, b| a.rows == b.rows)
-        .map(group)
-        .collect()
-}
-
-/// Adds the pairs that have no distance, where they sort among the first `depth`. Those are the query's
-/// with the `invalid` rows, or with all its rows if it is itself invalid.
-fn add_null_distances(
-    list: &mut Vec<Match>,
-    nulls: NullDistances,
-    depth: usize,
-    rows: &Range<usize>,
-    invalid: Option<&[usize]>,
-) {
-    let (place, room) = match nulls {
-        NullDistances::Skip => return,
-        NullDistances::First => (0, depth),
-        NullDistances::Last => (list.len(), depth - list.len()),
-    };
-    let null = |row| Match {
-        distance: f64::NAN,
-        row,
-    };
-    let added: Vec<_> = match invalid {
-        None => rows.clone().take(room).map(null).collect(),
-        Some(invalid) => {
-            let from_first = invalid[invalid.partition_point(|&row| row < rows.start)..]
-                .iter()
-                .copied();
-            from_first
-                .take_while(|&row| row < rows.end)
-                .take(room)
-                .map(null)
-                .collect()
-        }
-    };
-    list.splice(place..place, added);
-    list.truncate(depth);
 }

@@ -1,31 +1,37 @@
 //! The operator of a neighbour join: it holds the base, and streams the queries past it.
 
+pub(crate) mod answers;
 pub(crate) mod base;
 #[cfg(feature = "proto")]
 mod codec;
+pub(crate) mod finder;
 mod gather;
 mod join;
+mod plain;
+pub(crate) mod table;
+mod tally;
 
 use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::stats::Precision;
+use datafusion::common::tree_node::{TreeNodeIterator, TreeNodeRecursion};
 use datafusion::common::utils::take_function_args;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::EmissionType;
-use datafusion::physical_plan::metrics::{
-    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet,
-};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
     InputDistributionRequirements, Partitioning, PlanProperties, execute_stream_partitioned,
 };
+use datafusion_cuda_kernels::index::{Algorithm, Request};
 use datafusion_cuda_kernels::neighbors::Search;
 use futures::TryStreamExt;
 use tokio::sync::mpsc;
@@ -34,8 +40,10 @@ use super::knn_join::NAME;
 use super::options::{describe, show};
 use crate::config::Settings;
 use crate::execution::{publish_stats, run_blocking};
-use base::{Table, view};
+use crate::index::IndexBase;
 use join::Join;
+use table::{Table, view};
+use tally::Tally;
 
 /// Queries are searched in chunks, which start small so that the first rows come soon, and grow so
 /// that a base which does not fit the GPU is sent to it seldom.
@@ -49,8 +57,11 @@ const WIDE_BATCHES: usize = 4;
 #[derive(Debug)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct Spec {
+    pub function: Function,
     /// Its k may be 0.
     pub search: Search,
+    pub recall: f64,
+    pub algorithm: Algorithm,
     /// How many columns of the queries, and of the base, are the result's.
     pub widths: [usize; 2],
     /// The column of the queries whose one value replaces the search's radius.
@@ -64,6 +75,33 @@ pub(super) struct Spec {
     #[cfg_attr(feature = "proto", serde(with = "crate::codec::schema"))]
     pub schema: SchemaRef,
     pub settings: Settings,
+}
+
+impl Spec {
+    fn request(&self) -> Request {
+        Request {
+            search: self.search,
+            recall: self.recall,
+            algorithm: self.algorithm,
+        }
+    }
+}
+
+/// The function that errors name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
+pub(super) enum Function {
+    KnnJoin,
+    AnnSearch,
+}
+
+impl Function {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::KnnJoin => NAME,
+            Self::AnnSearch => "ann_search",
+        }
+    }
 }
 
 /// In SQL every number is below NaN.
@@ -88,21 +126,28 @@ pub(super) enum NullDistances {
     Last,
 }
 
+#[derive(Debug, Clone)]
+pub(super) enum Base {
+    Plan(Arc<dyn ExecutionPlan>),
+    Index(IndexBase),
+}
+
 /// One partition, since each search already uses every core, or the GPU.
 #[derive(Debug)]
 pub(super) struct KnnJoinExec {
     queries: Arc<dyn ExecutionPlan>,
-    base: Arc<dyn ExecutionPlan>,
+    base: Base,
     spec: Arc<Spec>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
 
 impl KnnJoinExec {
-    pub fn try_new(inputs: Vec<Arc<dyn ExecutionPlan>>, spec: Arc<Spec>) -> Result<Self> {
-        let [queries, base] = take_function_args(NAME, inputs)?;
-        let (emission, boundedness) = match base.boundedness() {
-            unbounded if unbounded.is_unbounded() => (EmissionType::Final, unbounded),
+    pub fn new(queries: Arc<dyn ExecutionPlan>, base: Base, spec: Arc<Spec>) -> Self {
+        let (emission, boundedness) = match &base {
+            Base::Plan(base) if base.boundedness().is_unbounded() => {
+                (EmissionType::Final, base.boundedness())
+            }
             _ => (queries.pipeline_behavior(), queries.boundedness()),
         };
         let equivalences = EquivalenceProperties::new(Arc::clone(&spec.schema));
@@ -112,12 +157,25 @@ impl KnnJoinExec {
             emission,
             boundedness,
         );
-        Ok(Self {
+        Self {
             queries,
             base,
             spec,
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
+        }
+    }
+
+    /// How many queries the plan foresees, where that may decide whether to build a segment.
+    fn expected_queries(&self) -> Result<usize> {
+        if self.spec.algorithm != Algorithm::Auto {
+            return Ok(0);
+        }
+        let statistics =
+            StatisticsContext::new().compute(self.queries.as_ref(), &StatisticsArgs::new())?;
+        Ok(match statistics.num_rows {
+            Precision::Exact(rows) => rows,
+            _ => 0,
         })
     }
 }
@@ -126,15 +184,25 @@ impl DisplayAs for KnnJoinExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let Spec {
             search,
+            recall,
+            algorithm,
             keys,
             condition,
             keep_unmatched,
             ..
         } = &*self.spec;
-        let mut items = vec!["algorithm=exact".to_owned()];
+        let mut items = vec![format!("algorithm={}", algorithm.name())];
+        items.extend((*algorithm != Algorithm::Exact).then(|| format!("recall={recall}")));
         items.extend(describe(search, *keys));
         items.extend((condition.iter()).map(|condition| format!("filter={}", condition.predicate)));
         items.extend(keep_unmatched.then(|| "keep_unmatched=true".into()));
+        if let Base::Index(IndexBase {
+            snapshot, filter, ..
+        }) = &self.base
+        {
+            items.push(format!("index={}", snapshot.definition.location));
+            items.extend(filter.iter().map(|filter| format!("index_filter={filter}")));
+        }
         show(self.name(), &items, format, f)
     }
 }
@@ -149,36 +217,51 @@ impl ExecutionPlan for KnnJoinExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        vec![&self.queries, &self.base]
+        match &self.base {
+            Base::Plan(base) => vec![&self.queries, base],
+            Base::Index(_) => vec![&self.queries],
+        }
     }
 
     /// The base's partitions are read apart and joined in their order, so that ties fall alike every time.
     fn input_distribution_requirements(&self) -> InputDistributionRequirements {
-        InputDistributionRequirements::new(vec![
-            Distribution::SinglePartition,
-            Distribution::UnspecifiedDistribution,
-        ])
+        let mut distributions = vec![Distribution::SinglePartition];
+        distributions.resize(self.children().len(), Distribution::UnspecifiedDistribution);
+        InputDistributionRequirements::new(distributions)
     }
 
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
-        vec![false; 2]
+        vec![false; self.children().len()]
     }
 
     fn apply_expressions(
         &self,
         visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
-        let condition = self.spec.condition.as_ref();
-        condition.map_or(Ok(TreeNodeRecursion::Continue), |condition| {
-            visit(&condition.predicate)
-        })
+        let mut exprs = Vec::from_iter(
+            self.spec
+                .condition
+                .iter()
+                .map(|condition| &condition.predicate),
+        );
+        if let Base::Index(base) = &self.base {
+            exprs.extend(base.filter.iter().chain(&base.columns));
+        }
+        exprs.into_iter().apply_until_stop(visit)
     }
 
     fn with_new_children(
         self: Arc<Self>,
         children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(Self::try_new(children, Arc::clone(&self.spec))?))
+        let (queries, base) = match &self.base {
+            Base::Plan(_) => take_function_args(NAME, children)
+                .map(|[queries, base]| (queries, Base::Plan(base)))?,
+            index => {
+                take_function_args(NAME, children).map(|[queries]| (queries, index.clone()))?
+            }
+        };
+        Ok(Arc::new(Self::new(queries, base, Arc::clone(&self.spec))))
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -191,7 +274,6 @@ impl ExecutionPlan for KnnJoinExec {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let queries = self.queries.execute(partition, Arc::clone(&context))?;
-        let base = execute_stream_partitioned(Arc::clone(&self.base), Arc::clone(&context))?;
         let is_narrow = self
             .schema()
             .fields()
@@ -203,8 +285,6 @@ impl ExecutionPlan for KnnJoinExec {
             WIDE_BATCHES
         };
         let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), wave);
-        let summary = || MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
-        summary().gauge("estimated_recall", partition).set(1);
         let join = Join {
             spec: Arc::clone(&self.spec),
             job: self.spec.settings.job(),
@@ -212,7 +292,7 @@ impl ExecutionPlan for KnnJoinExec {
             wave,
             output: stream.tx(),
             baseline: BaselineMetrics::new(&self.metrics, partition),
-            invalid: summary().counter("invalid_vectors", partition),
+            tally: Tally::new(&self.metrics),
             reservation: MemoryConsumer::new(self.name()).register(context.memory_pool()),
         };
         publish_stats(&join.job, &self.metrics);
@@ -225,10 +305,29 @@ impl ExecutionPlan for KnnJoinExec {
             is_unbounded,
             sender,
         ));
-        stream.spawn(async move {
-            let base = Table::collect(base, join.spec.search.metric, &join.reservation).await?;
-            run_blocking(&join.job.clone(), move |_| join.run(base, chunks)).await
-        });
+        match self.base.clone() {
+            Base::Plan(base) => {
+                let (base, expected) = (
+                    execute_stream_partitioned(base, context)?,
+                    self.expected_queries()?,
+                );
+                stream.spawn(async move {
+                    let base =
+                        Table::collect(base, join.spec.search.metric, &join.reservation).await?;
+                    run_blocking(&join.job.clone(), move |_| {
+                        join.run_on_table(base, expected, chunks)
+                    })
+                    .await
+                });
+            }
+            Base::Index(base) => stream.spawn(async move {
+                let contents = Arc::clone(base.snapshot.contents().await?);
+                run_blocking(&join.job.clone(), move |_| {
+                    join.run_on_index(&base, &contents, chunks)
+                })
+                .await
+            }),
+        }
         Ok(stream.build())
     }
 }

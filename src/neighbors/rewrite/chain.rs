@@ -40,6 +40,21 @@ impl<'a> Chain<'a> {
         Self { nodes, bottom }
     }
 
+    pub fn is_lateral(&self) -> bool {
+        (self.nodes.iter()).any(|node| matches!(node, LogicalPlan::Subquery(_)))
+    }
+
+    /// The predicate of each filter, with its level.
+    pub fn filters(&self) -> impl Iterator<Item = (usize, &'a Expr)> {
+        self.nodes
+            .iter()
+            .enumerate()
+            .filter_map(|(level, &node)| match node {
+                LogicalPlan::Filter(filter) => Some((level, &filter.predicate)),
+                _ => None,
+            })
+    }
+
     /// Restates an expression over the output of the node at `level` as one over the bottom's. The
     /// columns that a window adds stay as they are.
     pub fn resolve(&self, level: usize, expr: Expr) -> Result<Expr> {

@@ -12,7 +12,9 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Column, TableReference};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Expr, Filter, JoinType, LogicalPlan, SortExpr, cast, lit, when};
+use datafusion::logical_expr::{
+    Expr, Filter, Join, JoinType, LogicalPlan, SortExpr, cast, lit, when,
+};
 
 use super::chain::{Chain, keeps_rows, project};
 use super::pairing::{Found, Pairing, columns, is_constant, is_correlated};
@@ -32,44 +34,18 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         return Ok(None);
     }
 
-    // The base may be a table that the left side has too, so its columns get names of their own.
-    let (inner, prefix) = (chain.bottom.schema(), names.next("__knn_base"));
-    let own_name = |index: usize| format!("{prefix}_{index}");
-    let renamed = columns(inner)
-        .enumerate()
-        .map(|(index, column)| column.alias(own_name(index)));
-    let base = project(chain.bottom.clone(), renamed)?;
-    let flatten = |level: usize, expr: Expr| {
-        let rename = |expr: Expr| {
-            Ok(match expr {
-                Expr::Column(column) => Transformed::yes(Expr::Column(Column::new_unqualified(
-                    own_name(inner.index_of_column(&column)?),
-                ))),
-                Expr::OuterReferenceColumn(_, column) if join.left.schema().has_column(&column) => {
-                    Transformed::yes(Expr::Column(column))
-                }
-                other => Transformed::no(other),
-            })
-        };
-        chain.resolve(level, expr)?.transform_up(rename).data()
+    let flattened = Flattened::new(&chain, &join.left, names)?;
+    let key = |key: &SortExpr| {
+        Ok(key.with_expr(flattened.expr(subquery.sort_level + 1, key.expr.clone())?))
     };
-    let mut conditions = Vec::new();
-    for (level, predicate) in subquery.filters {
-        conditions.extend(split_conjunction_owned(flatten(
-            level + 1,
-            predicate.clone(),
-        )?));
-    }
-    let key =
-        |key: &SortExpr| Ok(key.with_expr(flatten(subquery.sort_level + 1, key.expr.clone())?));
     let order = subquery.order.iter().map(key).collect::<Result<_>>()?;
     let selected = columns(join.right.schema())
-        .map(|column| flatten(0, column))
+        .map(|column| flattened.expr(0, column))
         .collect::<Result<Vec<_>>>()?;
     let pairing = Pairing {
         queries: &join.left,
-        base: &base,
-        conditions,
+        base: &flattened.base,
+        conditions: flattened.conditions()?,
         is_left,
         names,
     };
@@ -90,35 +66,104 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         return Ok(None);
     };
 
-    let output = |(expr, (table, field)): (Expr, (Option<&TableReference>, &FieldRef))| {
-        let expr = distance.substitute(expr)?;
-        let is_null_anyway = expr
-            .try_as_col()
-            .is_some_and(|column| !join.left.schema().has_column(column));
-        let expr = if is_left && !is_null_anyway {
-            when(rank.clone().is_not_null(), expr).end()?
-        } else {
-            expr
-        };
-        Ok(expr.alias_qualified(table.cloned(), field.name()))
-    };
-    let outputs = selected
-        .into_iter()
-        .zip(join.right.schema().iter())
-        .map(output)
-        .collect::<Result<Vec<_>>>()?;
+    let selected = selected.into_iter().map(|expr| distance.substitute(expr));
+    let selected = selected.collect::<Result<_>>()?;
     let past_skip = subquery.skip.map(|skip| {
         let skip = cast(skip, DataType::UInt64);
         rank.clone().gt(skip)
     });
-    let plan = project(
+    let plan = joined(
         filter(plan, past_skip)?,
-        columns(join.left.schema()).chain(outputs),
+        join,
+        selected,
+        is_left.then_some(rank),
     )?;
     filter(plan, on).map(Some)
 }
 
-fn filter(plan: LogicalPlan, predicate: Option<Expr>) -> Result<LogicalPlan> {
+/// The bottom of a lateral subquery, as a relation beside the left side.
+pub(super) struct Flattened<'a> {
+    chain: &'a Chain<'a>,
+    left: &'a LogicalPlan,
+    /// It may be a table that the left side has too, so its columns get names of their own.
+    pub base: LogicalPlan,
+}
+
+impl<'a> Flattened<'a> {
+    pub fn new(
+        chain: &'a Chain<'a>,
+        left: &'a LogicalPlan,
+        names: &AliasGenerator,
+    ) -> Result<Self> {
+        let prefix = names.next("__knn_base");
+        let renamed = columns(chain.bottom.schema())
+            .enumerate()
+            .map(|(index, column)| column.alias(format!("{prefix}_{index}")));
+        let base = project(chain.bottom.clone(), renamed)?;
+        Ok(Self { chain, left, base })
+    }
+
+    /// An expression over the output of the chain's node at `level`, as one over the two relations.
+    pub fn expr(&self, level: usize, expr: Expr) -> Result<Expr> {
+        with_outer_columns(self.chain.resolve(level, expr)?, self.left, |column| {
+            let index = self.chain.bottom.schema().index_of_column(column)?;
+            Ok(self.base.schema().qualified_field(index).into())
+        })
+    }
+
+    pub fn conditions(&self) -> Result<Vec<Expr>> {
+        let mut conditions = Vec::new();
+        for (level, predicate) in self.chain.filters() {
+            conditions.extend(split_conjunction_owned(
+                self.expr(level + 1, predicate.clone())?,
+            ));
+        }
+        Ok(conditions)
+    }
+}
+
+/// Turns the references to `left` into its columns, and the expression's own columns into what `own` gives.
+pub(super) fn with_outer_columns(
+    expr: Expr,
+    left: &LogicalPlan,
+    own: impl Fn(&Column) -> Result<Expr>,
+) -> Result<Expr> {
+    let replace = |expr: Expr| {
+        Ok(match expr {
+            Expr::Column(column) => Transformed::yes(own(&column)?),
+            Expr::OuterReferenceColumn(_, column) if left.schema().has_column(&column) => {
+                Transformed::yes(Expr::Column(column))
+            }
+            other => Transformed::no(other),
+        })
+    };
+    expr.transform_up(replace).data()
+}
+
+/// The join's columns from a search, with `selected` as its right side's. A left join gives its `rank`,
+/// which is NULL where they must be.
+pub(super) fn joined(
+    search: LogicalPlan,
+    join: &Join,
+    selected: Vec<Expr>,
+    rank: Option<Expr>,
+) -> Result<LogicalPlan> {
+    let output = |(expr, (table, field)): (Expr, (Option<&TableReference>, &FieldRef))| {
+        let is_null_anyway = expr
+            .try_as_col()
+            .is_some_and(|column| !join.left.schema().has_column(column));
+        let expr = match rank.clone().filter(|_| !is_null_anyway) {
+            Some(rank) => when(rank.is_not_null(), expr).end()?,
+            None => expr,
+        };
+        Ok(expr.alias_qualified(table.cloned(), field.name()))
+    };
+    let outputs = selected.into_iter().zip(join.right.schema().iter());
+    let outputs = outputs.map(output).collect::<Result<Vec<_>>>()?;
+    project(search, columns(join.left.schema()).chain(outputs))
+}
+
+pub(super) fn filter(plan: LogicalPlan, predicate: Option<Expr>) -> Result<LogicalPlan> {
     match predicate {
         Some(predicate) => Filter::try_new(predicate, Arc::new(plan)).map(LogicalPlan::Filter),
         None => Ok(plan),
@@ -131,17 +176,11 @@ struct Subquery<'a> {
     skip: Option<Expr>,
     sort_level: usize,
     order: &'a [SortExpr],
-    /// Each with its level.
-    filters: Vec<(usize, &'a Expr)>,
 }
 
 impl<'a> Subquery<'a> {
     fn of(chain: &Chain<'a>) -> Option<Self> {
-        let is_lateral = chain
-            .nodes
-            .iter()
-            .any(|node| matches!(node, LogicalPlan::Subquery(_)));
-        if !is_lateral || !chain.bottom.all_out_ref_exprs().is_empty() {
+        if !chain.is_lateral() || !chain.bottom.all_out_ref_exprs().is_empty() {
             return None;
         }
         let mut steps = chain
@@ -163,16 +202,12 @@ impl<'a> Subquery<'a> {
             ),
             _ => (lit(i64::try_from(sort.fetch?).ok()?), None),
         };
-        let predicate = |(level, node): (usize, &'a LogicalPlan)| match node {
-            LogicalPlan::Filter(filter) => Some((level, &filter.predicate)),
-            _ => None,
-        };
-        (is_constant(&fetch) && skip.iter().all(is_constant)).then_some(Self {
+        let only_filters = steps.all(|(_, node)| matches!(node, LogicalPlan::Filter(_)));
+        (only_filters && is_constant(&fetch) && skip.iter().all(is_constant)).then_some(Self {
             fetch,
             skip: skip.filter(|skip| *skip != lit(0_i64)),
             sort_level,
             order: &sort.expr,
-            filters: steps.map(predicate).collect::<Option<_>>()?,
         })
     }
 }

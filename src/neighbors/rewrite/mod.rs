@@ -1,16 +1,14 @@
-//! Turns the plain SQL forms of a neighbour join into searches.
-//!
-//! `ORDER BY distance LIMIT k` on one table needs no rule: DataFusion's top-k over our distance
-//! functions reads each vector once and holds only k rows, which no search of a plain table can beat.
+//! Turns the plain SQL forms of a neighbour search into searches.
 
 mod chain;
 mod join;
 mod lateral;
+mod lateral_search;
 mod pairing;
+mod top_k;
 
 use std::sync::Arc;
 
-use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
@@ -28,17 +26,43 @@ pub(super) fn register(builder: &mut SessionStateBuilder) {
         .position(|rule| rule.name() == DecorrelateLateralJoin::new().name());
     rules.insert(
         decorrelation.unwrap_or(0),
-        Arc::new(Rule("cuda_lateral_neighbors", lateral::rewrite)),
+        Arc::new(Rule("cuda_lateral_neighbors", lateral)),
     );
     // Other joins wait until the filters are in them.
-    rules.push(Arc::new(Rule("cuda_join_neighbors", join::rewrite)));
+    rules.push(Arc::new(Rule("cuda_join_neighbors", nearest)));
+}
+
+/// A lateral `ann_search` has no other way to run, so `cuda.rewrite` does not apply to it.
+fn lateral(plan: &LogicalPlan, config: &dyn OptimizerConfig) -> Result<Option<LogicalPlan>> {
+    match lateral_search::rewrite(plan, config.alias_generator())? {
+        None => if_allowed(lateral::rewrite(plan, config.alias_generator())?, config),
+        search => Ok(search),
+    }
+}
+
+fn nearest(plan: &LogicalPlan, config: &dyn OptimizerConfig) -> Result<Option<LogicalPlan>> {
+    let search = match top_k::rewrite(plan, config.alias_generator())? {
+        None => join::rewrite(plan, config.alias_generator())?,
+        search => search,
+    };
+    if_allowed(search, config)
+}
+
+fn if_allowed(
+    search: Option<LogicalPlan>,
+    config: &dyn OptimizerConfig,
+) -> Result<Option<LogicalPlan>> {
+    match search {
+        Some(search) if Settings::of(&config.options())?.rewrite => Ok(Some(search)),
+        _ => Ok(None),
+    }
 }
 
 /// A name, and a rewrite that gives `None` for a plan it does not recognise.
 #[derive(Debug)]
 struct Rule(
     &'static str,
-    fn(&LogicalPlan, &AliasGenerator) -> Result<Option<LogicalPlan>>,
+    fn(&LogicalPlan, &dyn OptimizerConfig) -> Result<Option<LogicalPlan>>,
 );
 
 impl OptimizerRule for Rule {
@@ -55,9 +79,6 @@ impl OptimizerRule for Rule {
         plan: LogicalPlan,
         config: &dyn OptimizerConfig,
     ) -> Result<Transformed<LogicalPlan>> {
-        Ok(match self.1(&plan, config.alias_generator())? {
-            Some(search) if Settings::of(&config.options())?.rewrite => Transformed::yes(search),
-            _ => Transformed::no(plan),
-        })
+        Ok(self.1(&plan, config)?.map_or(Transformed::no(plan), Transformed::yes))
     }
 }

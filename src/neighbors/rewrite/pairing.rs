@@ -17,6 +17,7 @@ use crate::distance::DistanceCall;
 use crate::neighbors::exec::NullDistances;
 use crate::neighbors::knn_join::NAME;
 use crate::neighbors::operation::{KnnJoin, Origin, Side};
+use crate::neighbors::options;
 use crate::planner::Options;
 
 /// All the expressions here are over the columns of both relations.
@@ -38,9 +39,9 @@ pub(super) struct Found {
 
 /// The distance that a search computes, and the name of its column.
 pub(super) struct Distance {
-    metric: Metric,
+    pub metric: Metric,
     query: Expr,
-    row: Expr,
+    pub row: Expr,
     pub name: String,
 }
 
@@ -126,7 +127,7 @@ impl Pairing<'_> {
             return Ok(None);
         };
         let ties: Vec<_> = order.collect();
-        let is_tie = |tie: &SortExpr| reads_only(&tie.expr, self.base) && is_movable(&tie.expr);
+        let is_tie = |tie: &SortExpr| self.is_of_base(&tie.expr);
         let nearest_first = self
             .distance(&first.expr)
             .filter(|distance| distance.is_reversed_by(&first.expr) == Some(!first.asc));
@@ -178,7 +179,7 @@ impl Pairing<'_> {
     /// The two expressions as a query's and a base row's, if that is what they are.
     fn across<'e>(&self, a: &'e Expr, b: &'e Expr) -> Option<[&'e Expr; 2]> {
         let is_across = |[query, row]: &[&Expr; 2]| {
-            query.any_column_refs()
+            (query.any_column_refs() || self.queries.schema().fields().is_empty())
                 && row.any_column_refs()
                 && reads_only(query, self.queries)
                 && reads_only(row, self.base)
@@ -186,42 +187,66 @@ impl Pairing<'_> {
         [[a, b], [b, a]].into_iter().find(is_across)
     }
 
+    pub fn is_of_base(&self, expr: &Expr) -> bool {
+        reads_only(expr, self.base) && is_movable(expr)
+    }
+
     fn search(
         self,
         distance: Distance,
         ties: Vec<SortExpr>,
-        mut nulls: NullDistances,
-        mut options: Options,
+        nulls: NullDistances,
+        options: Options,
     ) -> Result<Option<Found>> {
+        // The condition stays as well: it may be strict.
+        let radius = (self.conditions.iter()).find_map(|condition| distance.radius(condition));
+        let origin = Origin::Rewrite {
+            nulls: if radius.is_some() {
+                NullDistances::Skip
+            } else {
+                nulls
+            },
+            is_left: self.is_left,
+        };
+        let vectors = [distance.query.clone(), distance.row.clone()];
+        let names = [self.names.next("__knn_rank"), distance.name.clone()];
+        let Some(mut join) = self.join(vectors, ties, origin, names, |expr| {
+            distance.substitute(expr)
+        })?
+        else {
+            return Ok(None);
+        };
+        let mut options = options::with_metric(options, distance.metric);
+        match radius {
+            Some(radius) if is_constant(&radius) => options = options.with("radius", radius),
+            Some(radius) => {
+                let name = join.radius_column.insert(self.names.next("__knn_radius"));
+                let column = cast(radius, DataType::Float64).alias(&*name);
+                join.queries.columns.push(column);
+            }
+            None => {}
+        }
+        Ok(Some(Found {
+            rank: Expr::Column(Column::new_unqualified(&join.rank)),
+            plan: join.plan(options)?,
+            distance,
+        }))
+    }
+
+    /// The join of a query's and a row's vectors, with each condition as a filter of the base, a key, or
+    /// else, once `restate` has been applied, a test of candidates.
+    pub fn join(
+        &self,
+        [query, row]: [Expr; 2],
+        ties: Vec<SortExpr>,
+        origin: Origin,
+        [rank, distance]: [String; 2],
+        restate: impl Fn(Expr) -> Result<Expr>,
+    ) -> Result<Option<KnnJoin>> {
         if !self.conditions.iter().all(is_movable) {
             return Ok(None);
         }
-        options = options.with("metric", lit(distance.metric.name()));
-        if let Some(p) = distance.metric.p() {
-            options = options.with("p", lit(p));
-        }
-        let (mut queries, mut base) = (
-            whole(self.queries, &distance.query),
-            whole(self.base, &distance.row),
-        );
-        // The condition stays as well: it may be strict.
-        let mut radius_column = None;
-        if let Some(radius) = self
-            .conditions
-            .iter()
-            .find_map(|condition| distance.radius(condition))
-        {
-            nulls = NullDistances::Skip;
-            if is_constant(&radius) {
-                options = options.with("radius", radius);
-            } else {
-                let name = radius_column.insert(self.names.next("__knn_radius"));
-                queries
-                    .columns
-                    .push(cast(radius, DataType::Float64).alias(&*name));
-            }
-        }
-
+        let (mut queries, mut base) = (whole(self.queries, query), whole(self.base, row));
         let (mut keys, mut rest) = (Vec::new(), Vec::new());
         for condition in &self.conditions {
             if reads_only(condition, self.base) {
@@ -239,33 +264,21 @@ impl Pairing<'_> {
             {
                 keys.push(key.map(Expr::clone));
             } else {
-                rest.push(self.hoist(
-                    distance.substitute(condition.clone())?,
-                    &mut queries.columns,
-                )?);
+                rest.push(self.hoist(restate(condition.clone())?, &mut queries.columns)?);
             }
         }
         if rest.iter().any(has_subquery) {
             return Ok(None);
         }
-        let rank = self.names.next("__knn_rank");
-        let join = KnnJoin {
+        Ok(Some(KnnJoin {
             queries,
             base,
             keys,
             ties,
             condition: conjunction(rest),
-            radius_column,
-            origin: Origin::Rewrite {
-                nulls,
-                is_left: self.is_left,
-            },
-            rank: rank.clone(),
-            distance: distance.name.clone(),
-        };
-        Ok(Some(Found {
-            plan: join.plan(options)?,
-            rank: Expr::Column(Column::new_unqualified(rank)),
+            radius_column: None,
+            origin,
+            rank,
             distance,
         }))
     }
@@ -287,11 +300,11 @@ impl Pairing<'_> {
     }
 }
 
-fn whole(plan: &LogicalPlan, vector: &Expr) -> Side {
+fn whole(plan: &LogicalPlan, vector: Expr) -> Side {
     Side {
         plan: plan.clone(),
         columns: columns(plan.schema()).collect(),
-        vector: vector.clone(),
+        vector,
     }
 }
 
