@@ -13,7 +13,6 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
-use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_plan::metrics::{
     CustomMetricValue, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue,
 };
@@ -36,14 +35,19 @@ pub(crate) fn failure(function: &str) -> impl Fn(Error) -> DataFusionError {
     }
 }
 
-/// The value of an argument that reads no column or subquery. Literals do not survive FFI, so it is evaluated.
+/// The value of an argument that reads no column or subquery. FFI hides the types of
+/// expressions, so a literal is evaluated, and a column is known by its need for a schema.
 pub(crate) fn constant(argument: &Arc<dyn PhysicalExpr>) -> Result<Option<ScalarValue>> {
-    let is_subquery = |part: &Arc<dyn PhysicalExpr>| Ok(part.is::<ScalarSubqueryExpr>());
-    if !collect_columns(argument).is_empty() || argument.exists(is_subquery)? {
+    let no_columns = Arc::new(Schema::empty());
+    let varies = |part: &Arc<dyn PhysicalExpr>| {
+        let is_column = part.children().is_empty() && part.data_type(&no_columns).is_err();
+        Ok(is_column || part.is::<ScalarSubqueryExpr>())
+    };
+    if argument.exists(varies)? {
         return Ok(None);
     }
     let options = RecordBatchOptions::new().with_row_count(Some(1));
-    let row = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &options)?;
+    let row = RecordBatch::try_new_with_options(no_columns, vec![], &options)?;
     Ok(Some(match argument.evaluate(&row)? {
         ColumnarValue::Scalar(value) => value,
         ColumnarValue::Array(values) => ScalarValue::try_from_array(&values, 0)?,

@@ -42,8 +42,8 @@ pub fn explain(error: &DataFusionError) -> String {
     const RAGGED: &str = "The rows have different numbers of fields. Give CREATE EXTERNAL TABLE the file's layout: \
         OPTIONS (delimiter ';') for another delimiter, or OPTIONS (newlines_in_values true, schema_infer_max_rec 0) if values \
         hold line breaks, as the vectors that pandas saves from NumPy arrays do. Remove any title above the header.";
-    const ARRAY: &str = "The file does not have one JSON object on each line. If it is an array of objects, \
-        give CREATE EXTERNAL TABLE the option (newline_delimited false).";
+    const ARRAY: &str = "The file does not have one JSON object on each line. Save it so, \
+        or, for an array of objects that is not indented, give CREATE EXTERNAL TABLE the option (newline_delimited false).";
     const MISTYPED: &str = "A column's type comes from the first rows. Give CREATE EXTERNAL TABLE the columns' types, \
         or OPTIONS (schema_infer_max_rec N) for more rows.";
     const ADVICE: [(&str, &str); 6] = [

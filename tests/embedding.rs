@@ -81,7 +81,7 @@ async fn dataframes(device: Device) -> Result {
         .clone()
         .knn_join(col("v"), all.clone(), col("v"), named)?;
     let joined = joined.with_param_values(vec![ScalarValue::from(2)])?;
-    let joined = joined.select_columns(&["match_id", "\"D\""])?;
+    let joined = joined.select_columns(&["match_id", "D"])?;
     assert_eq!(rows(joined).await?, "2 4.0; 3 0.0");
 
     let by_zone = options().with_k(1).with_partition_by([col("zone")]);

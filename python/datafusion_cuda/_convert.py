@@ -58,7 +58,8 @@ def is_table(value: Any) -> bool:
 def to_table(data: Any) -> ArrowStream:
     """A matrix becomes the columns `id` and `vector`."""
     if isinstance(data, ArrowStream):
-        return data
+        # PyArrow takes Polars' columns of nulls, which arrow-rs refuses for their spare buffer.
+        return cast(ArrowStream, pa.RecordBatchReader.from_stream(data))
     if isinstance(data, Mapping):
         return cast(
             ArrowStream, pa.table({name: to_column(values) for name, values in data.items()})

@@ -14,6 +14,8 @@ from .dataframe import DataFrame, PathLike
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 PartitionColumns: TypeAlias = Sequence[tuple[str, str | pa.DataType]]
 
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
+
 
 class SessionConfig(dict[str, object]):
     """Settings by their names in `SET`. Any other mapping does as well."""
@@ -238,6 +240,8 @@ class SessionContext:
             extension = "" if all(map(os.path.isfile, paths)) else f".{kind}"
         for local in (path for path in paths if not re.search(r"://|[*?[]", path)):
             os.stat(local)  # DataFusion would take a missing path for an empty folder.
+        if kind != "parquet" and paths and not options["compression"]:
+            options = {**options, "compression": _COMPRESSIONS.get(os.path.splitext(paths[0])[1])}
         given = {f"format.{key}": str(value) for key, value in options.items() if value is not None}
         header = None if schema is None else schema.empty_table()
         folders = pa.schema(partitions).empty_table()

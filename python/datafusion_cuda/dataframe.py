@@ -39,7 +39,7 @@ class DataFrame:
 
     def __repr__(self) -> str:
         """The first rows, for which the query is run."""
-        return "DataFrame()\n" + self.limit(10)._frame.to_text()
+        return "DataFrame()\n" + self._frame.to_text(10)
 
     def schema(self) -> pa.Schema:
         return _convert.read(self._frame.header()).schema
@@ -139,11 +139,11 @@ class DataFrame:
         return self._frame.count()
 
     def show(self, num: int = 20) -> None:
-        print(self.limit(num)._frame.to_text())
+        print(self._frame.to_text(num))
 
     def explain(self, verbose: bool = False, analyze: bool = False) -> None:
         """Prints the plan. `analyze` runs it, and adds the device used and the bytes moved."""
-        print(self._frame.explain(verbose, analyze).to_text())
+        DataFrame(self._frame.explain(verbose, analyze)).show()
 
     def to_arrow_table(self) -> pa.Table:
         return _convert.read(self._frame.collect())

@@ -1,9 +1,10 @@
 //! Arrow data to and from Python, by the C stream interface. Buffers are shared, never copied.
 
 use std::ffi::CStr;
+use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader};
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -27,12 +28,15 @@ impl Rows {
         let stream = capsule.pointer_checked(Some(STREAM))?;
         // SAFETY: a capsule of this name holds an ArrowArrayStream, which its reader may move out.
         let mut reader = unsafe { ArrowArrayStreamReader::from_raw(stream.cast().as_ptr()) }?;
+        // pandas would apply its notes on the index and the types to any result that came from the table.
+        let schema = Arc::new(Schema::new(reader.schema().fields().clone()));
         let mut batches = Vec::new();
         while let Some(batch) = source.py().detach(|| reader.next()) {
             source.py().check_signals()?;
-            batches.push(batch?);
+            let (_, columns, rows) = batch?.into_parts();
+            let rows = RecordBatchOptions::new().with_row_count(Some(rows));
+            batches.push(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &rows)?);
         }
-        let schema = reader.schema();
         Ok(Self { schema, batches })
     }
 

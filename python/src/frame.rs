@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::config::TableParquetOptions;
-use datafusion::common::{Column, JoinType};
+use datafusion::common::{Column, JoinType, exec_datafusion_err};
 use datafusion::config::CsvOptions;
 use datafusion::dataframe::DataFrameWriteOptions;
 use datafusion::error::Result as DataFusionResult;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::functions::expr_fn::coalesce;
-use datafusion::logical_expr::{Expr, SortExpr, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr, lit};
 use datafusion::prelude::{DataFrame, make_array};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
@@ -220,8 +220,13 @@ impl Frame {
         wait(py, self.0.clone().count())
     }
 
-    fn to_text(&self, py: Python<'_>) -> Result<String> {
-        wait(py, self.0.clone().to_string())
+    /// The first rows as a table, or all of a plan's description, which takes no limit.
+    fn to_text(&self, py: Python<'_>, rows: usize) -> Result<String> {
+        let shown = match self.0.logical_plan() {
+            LogicalPlan::Explain(_) | LogicalPlan::Analyze(_) => self.0.clone(),
+            _ => self.limit(rows, 0)?.0,
+        };
+        wait(py, shown.to_string())
     }
 
     /// Partition by partition, which keeps the order of a plain scan.
@@ -240,7 +245,7 @@ impl Frame {
             schema: stream.schema(),
             batches: Vec::new(),
         };
-        Ok((header, Batches(Arc::new(stream.into()))))
+        Ok((header, Batches(Arc::new(Some(stream).into()))))
     }
 
     fn write_parquet(&self, py: Python<'_>, path: String, compression: String) -> Result<()> {
@@ -288,13 +293,20 @@ impl Frame {
 
 /// A running query. Dropping it cancels the query.
 #[pyclass(frozen, module = "datafusion_cuda._native")]
-pub struct Batches(Arc<futures::lock::Mutex<SendableRecordBatchStream>>);
+pub struct Batches(Arc<futures::lock::Mutex<Option<SendableRecordBatchStream>>>);
 
 #[pymethods]
 impl Batches {
     fn next(&self, py: Python<'_>) -> Result<Option<Rows>> {
-        let stream = Arc::clone(&self.0);
-        let batch = wait(py, async move { stream.lock().await.try_next().await })?;
+        let slot = Arc::clone(&self.0);
+        // The task holds the stream, so that Ctrl-C ends the query though a traceback holds `self`.
+        let batch = wait(py, async move {
+            let mut slot = slot.lock().await;
+            let mut stream = slot.take().ok_or_else(|| exec_datafusion_err!("the query has stopped"))?;
+            let batch = stream.try_next().await?;
+            *slot = Some(stream);
+            Ok(batch)
+        })?;
         Ok(batch.map(Rows::from))
     }
 }

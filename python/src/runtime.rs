@@ -10,25 +10,34 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{exec_datafusion_err, internal_datafusion_err};
 use futures::FutureExt;
 use pyo3::Python;
-use tokio::runtime::{Handle, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::error::Result;
 
 /// How long a signal may wait for its handler.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
-/// The runtime that all contexts share.
-pub fn handle() -> Result<&'static Handle> {
+/// DataFusion recurses over expressions, and an overflow would end the interpreter. Tokio's default
+/// is too small for a sum of 3,000 terms. Pages that are not used cost nothing.
+const STACK_BYTES: usize = 128 << 20;
+
+/// A forked child has neither the threads nor the CUDA context, and would wait for ever.
+pub fn refuse_a_fork() -> Result<()> {
     static OWNER: LazyLock<u32> = LazyLock::new(process::id);
-    static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
-    // A forked child has neither the threads nor the CUDA context, and would wait for ever.
     if *OWNER != process::id() {
         Err(exec_datafusion_err!(
             "this process was forked after datafusion_cuda had started its threads: \
              start it with multiprocessing's 'spawn' or 'forkserver' method"
         ))?;
     }
-    match RUNTIME.get_or_init(Runtime::new) {
+    Ok(())
+}
+
+/// The runtime that all contexts share.
+pub fn handle() -> Result<&'static Handle> {
+    static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
+    refuse_a_fork()?;
+    match RUNTIME.get_or_init(|| Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()) {
         Ok(runtime) => Ok(runtime.handle()),
         Err(error) => Err(exec_datafusion_err!("cannot start threads: {error}").into()),
     }

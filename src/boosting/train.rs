@@ -77,7 +77,8 @@ impl Train {
         }
         coerced[columns - 1] = features::coerce(name, &given[columns - 1])?;
         match given.get(columns) {
-            None | Some(DataType::Struct(_)) => Ok(coerced),
+            // A parameter has no type until it has its value.
+            None | Some(DataType::Struct(_) | DataType::Null) => Ok(coerced),
             Some(other) => plan_err!(
                 "{name} needs options as a struct, such as {{max_depth: 8}}, but was given {other}"
             ),

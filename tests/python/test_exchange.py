@@ -45,7 +45,8 @@ SOURCES: dict[str, Callable[[], Any]] = {
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_source_gives_the_same_neighbours(on_device: SessionContext, source: str) -> None:
     sql = "SELECT match_id, distance FROM knn_join($q, vector, $t, vector, k => 5) ORDER BY rank"
-    found = on_device.sql(sql, q=QUERY[None], t=SOURCES[source]()).to_numpy()
+    table = on_device.from_arrow(SOURCES[source]())
+    found = on_device.sql(sql, q=QUERY[None], t=table).to_numpy()
     distances = np.linalg.norm(MATRIX.astype(np.float64) - QUERY, axis=1)
     assert found["match_id"].tolist() == distances.argsort()[:5].tolist()
     np.testing.assert_allclose(found["distance"], np.sort(distances)[:5], rtol=1e-12)
@@ -165,3 +166,20 @@ def test_wrong_shapes_are_refused(ctx: SessionContext) -> None:
         ctx.from_numpy(np.zeros((2, 0)))
     with pytest.raises(TypeError, match="but got str"):
         ctx.from_arrow("table")
+
+
+def test_pandas_leaves_no_notes_on_results(ctx: SessionContext) -> None:
+    frame = pd.DataFrame({"a": pd.array([1, 2], dtype="Int64")}, index=range(5, 7))
+    found = ctx.from_pandas(frame).select("a / 4.0 AS a").sort("a DESC").to_pandas()
+    assert found.to_dict() == {"a": {0: 0.5, 1: 0.25}}
+
+
+def test_polars_column_of_nulls(ctx: SessionContext) -> None:
+    frame = pytest.importorskip("polars").DataFrame({"a": [None, None]})
+    assert ctx.from_polars(frame).to_pydict() == {"a": [None, None]}
+
+
+def test_a_dict_is_a_struct(ctx: SessionContext) -> None:
+    model = "SELECT gbdt_train(value, {x: value}, $options) FROM range(100)"
+    sql = f"SELECT count(DISTINCT tree) AS trees FROM gbdt_trees(({model}))"
+    assert ctx.sql(sql, options={"num_iterations": 3}).to_pydict() == {"trees": [3]}

@@ -95,7 +95,6 @@ def test_the_remedies_work(ctx: SessionContext, tmp_path: Path) -> None:
     for name, kind, options, wanted in [
         ("wrapped.csv", "CSV", "newlines_in_values true, schema_infer_max_rec 0", LONG[:, :999]),
         ("records.json", "JSON", "newline_delimited false", MATRIX),
-        ("indented.json", "JSON", "newline_delimited false", MATRIX),
     ]:
         path = tmp_path / name
         REFUSED[name][0](path)

@@ -40,7 +40,7 @@ def test_percentiles(theirs: datafusion.SessionContext) -> None:
 def test_distances(theirs: datafusion.SessionContext) -> None:
     assert value(theirs, "SELECT max(l1_distance([x, 0], to_vector('[0, 2]'))) FROM t") == 102
     assert value(theirs, "SELECT minkowski_distance([0, 0], [3, 4], 1)") == 7
-    with pytest.raises(Exception, match="lengths"):
+    with pytest.raises(Exception, match="same length"):
         value(theirs, "SELECT l2_distance([x], [1, 2]) FROM t")
 
 

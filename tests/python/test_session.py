@@ -72,6 +72,18 @@ def test_neighbour_methods(on_device: SessionContext) -> None:
     assert matrix.tolist() == [[7, 6, 4, 0]]
 
 
+def test_plans_print(ctx: SessionContext, capsys: pytest.CaptureFixture[str]) -> None:
+    ctx.sql("EXPLAIN SELECT 1").show()
+    points(ctx).knn_graph("v", "id").explain(analyze=True)
+    printed = capsys.readouterr().out
+    assert "physical_plan" in printed and "device=" in printed
+
+
+def test_a_deep_expression_does_not_end_the_interpreter() -> None:
+    code = "print(dc.SessionContext().sql(f\"SELECT {'1 + ' * 3000} 0 AS n\").to_pydict())"
+    assert run_python(code) == "{'n': [3000]}"
+
+
 def test_a_write_runs_at_once_and_once(ctx: SessionContext) -> None:
     ctx.register_table("t", pa.table({"x": [1]}))
     inserted = ctx.sql("INSERT INTO t VALUES (2); INSERT INTO t VALUES (3), (4)")
@@ -94,11 +106,13 @@ def test_files(ctx: SessionContext, tmp_path: Path) -> None:
     frame, wanted = points(ctx).select("id", "Zone"), [(0, "a"), (1, "b"), (2, "a"), (3, "b")]
     frame.write_parquet(tmp_path / "a.parquet")
     frame.write_csv(tmp_path / "a.csv", with_header=True)
+    frame.to_pandas().to_csv(tmp_path / "a.csv.gz")
     frame.write_json(tmp_path / "a.json")
     ctx.register_parquet("p", tmp_path)
     ctx.register_csv("c", tmp_path / "a.csv")
     ctx.register_json("j", [tmp_path / "a.json"])
-    for name in "pcj":
+    ctx.register_csv("z", tmp_path / "a.csv.gz")
+    for name in "pcjz":
         assert rows(ctx.table(name).select("id", "Zone").sort("id")) == wanted
     with pytest.raises(FileNotFoundError):
         ctx.read_parquet(tmp_path / "b.parquet")
@@ -113,7 +127,7 @@ def test_errors_have_their_classes(ctx: SessionContext) -> None:
     with pytest.raises(PlanError, match="no option 'kk'"):
         points(ctx).knn_graph("v", "id", kk=1)
     mismatched = points(ctx).select("l2_distance(v, [1, 2, 3])")
-    with pytest.raises(ExecutionError, match=r"2 and 3|3 and 2"):
+    with pytest.raises(ExecutionError, match="same length"):
         mismatched.collect()
     with pytest.raises(ExecutionError):
         list(mismatched)
