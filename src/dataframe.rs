@@ -8,6 +8,7 @@ use datafusion::prelude::DataFrame;
 
 use crate::distance::pairwise::PairwiseDistances;
 use crate::graph::functions::Function;
+use crate::neighbors::ann_search::AnnSearchFunction;
 use crate::neighbors::knn_join::KnnJoinFunction;
 use crate::planner::{Argument, Call, TableFunction};
 
@@ -24,6 +25,10 @@ pub trait DataFrameExt: Sized {
         base_vec: Expr,
         options: NeighborOptions,
     ) -> Result<Self>;
+
+    /// The rows that are nearest to one `query`, such as a [`vector`](crate::expr_fn::vector), with `rank` and
+    /// `distance`. It is fastest on an index, which may be filtered first.
+    fn ann_search(self, vec: Expr, query: Expr, options: NeighborOptions) -> Result<Self>;
 
     /// Joins each row to its nearest other rows, as `src`, `dst`, `rank` and `distance`.
     fn knn_graph(self, vec: Expr, id: Expr, options: NeighborOptions) -> Result<Self>;
@@ -59,6 +64,11 @@ impl DataFrameExt for DataFrame {
     ) -> Result<Self> {
         let rest = vec![query_vec.into(), relation(base), base_vec.into()];
         call(&KnnJoinFunction, self, rest, options)
+    }
+
+    fn ann_search(self, vec: Expr, query: Expr, options: NeighborOptions) -> Result<Self> {
+        let rest = vec![vec.into(), query.into()];
+        call(&AnnSearchFunction, self, rest, options)
     }
 
     fn knn_graph(self, vec: Expr, id: Expr, options: NeighborOptions) -> Result<Self> {

@@ -84,6 +84,10 @@ async fn dataframes(device: Device) -> Result {
     let joined = joined.select_columns(&["match_id", "D"])?;
     assert_eq!(rows(joined).await?, "2 4.0; 3 0.0");
 
+    let some = all.clone().filter(col("zone").eq(lit("a")))?;
+    let found = some.ann_search(col("v"), vector([7.0, 0.0]), options().with_k(1))?;
+    assert_eq!(rows(found).await?, "2 a 3.0 [3.0, 0.0] 1 4.0");
+
     let by_zone = options().with_k(1).with_partition_by([col("zone")]);
     let graph = all.clone().knn_graph(col("v"), col("id"), by_zone)?;
     assert_eq!(

@@ -12,6 +12,7 @@ from .context import SessionConfig, SessionContext, SQLOptions
 from .dataframe import DataFrame
 from .errors import Error, ExecutionError, OutOfMemoryError, PlanError
 from .foreign import register
+from .search import SearchHandle
 
 __all__ = [
     "DataFrame",
@@ -20,6 +21,7 @@ __all__ = [
     "OutOfMemoryError",
     "PlanError",
     "SQLOptions",
+    "SearchHandle",
     "SessionConfig",
     "SessionContext",
     "register",

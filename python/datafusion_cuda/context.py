@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from . import _convert, _native
 from .dataframe import DataFrame, PathLike
+from .search import SearchHandle
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 PartitionColumns: TypeAlias = Sequence[tuple[str, str | pa.DataType]]
@@ -92,6 +93,34 @@ class SessionContext:
         return DataFrame(self._context.sql(query, allowed, row, tables))
 
     sql_with_options = sql
+
+    def search_handle(
+        self,
+        index: str,
+        *,
+        k: int | None = None,
+        radius: float | None = None,
+        recall: float | None = None,
+        algorithm: str | None = None,
+        precision: str | None = None,
+        filter: str | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> SearchHandle:
+        """Plans a search of a `VECTOR_INDEX` table, with the options and defaults of `ann_search`.
+
+        `filter` is a SQL condition that applies before the search. `columns` are those of the
+        index that the result has: by default, all but the vector.
+        """
+        options = {
+            "k": k,
+            "radius": radius,
+            "recall": recall,
+            "algorithm": algorithm,
+            "precision": precision,
+            "filter": filter,
+            "columns": columns,
+        }
+        return SearchHandle(_native.Search(self._context, index, options))
 
     def status(self) -> dict[str, str]:
         """The rows of `cuda_status()`: the GPU that was found or why none was, and counters."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from . import _convert, _native
 
@@ -113,6 +113,11 @@ class DataFrame:
     ) -> "DataFrame":
         """Pairs each row with its nearest rows of `base`. The options are those of SQL."""
         return DataFrame(self._frame.knn_join(query_vec, base._frame, base_vec, _given(options)))
+
+    def ann_search(self, vec: str, query: ArrayLike, **options: Option) -> "DataFrame":
+        """The rows that are nearest to one vector, with `rank` and `distance`."""
+        row = _convert.to_row({"query": query})
+        return DataFrame(self._frame.ann_search(vec, row, _given(options)))
 
     def knn_graph(self, vec: str, id: str, **options: Option) -> "DataFrame":
         """Joins each row to its nearest other rows, as `src`, `dst`, `rank` and `distance`."""

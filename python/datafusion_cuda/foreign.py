@@ -13,9 +13,9 @@ DATAFUSION_MAJOR = "55"
 
 
 def register(context: "datafusion.SessionContext") -> None:
-    """Adds the scalar and aggregate functions, `cuda_status()` and the file formats to `context`.
+    """Adds the scalar and aggregate functions, `cuda_status()` and the vector file readers to `context`.
 
-    Joins, graphs, searches, rewrites and `SET cuda.*` need this package's own `SessionContext`.
+    Joins, graphs, indexes, rewrites and `SET cuda.*` need this package's own `SessionContext`.
     """
     import datafusion
     from datafusion.user_defined import AggregateUDF, ScalarUDF, TableFunction

@@ -1,17 +1,24 @@
 //! Arrow data to and from Python, by the C stream interface. Buffers are shared, never copied.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader};
+use datafusion::arrow::array::{
+    RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader,
+};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
+use datafusion::common::ScalarValue;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::error::Result;
 
 const STREAM: &CStr = c"arrow_array_stream";
+
+/// Values by the names of their columns.
+pub type Row = HashMap<String, ScalarValue>;
 
 /// Batches that are in memory.
 #[pyclass(frozen, module = "datafusion_cuda._native")]
@@ -35,13 +42,30 @@ impl Rows {
             source.py().check_signals()?;
             let (_, columns, rows) = batch?.into_parts();
             let rows = RecordBatchOptions::new().with_row_count(Some(rows));
-            batches.push(RecordBatch::try_new_with_options(Arc::clone(&schema), columns, &rows)?);
+            batches.push(RecordBatch::try_new_with_options(
+                Arc::clone(&schema),
+                columns,
+                &rows,
+            )?);
         }
         Ok(Self { schema, batches })
     }
 
     pub fn len(&self) -> usize {
         self.batches.iter().map(RecordBatch::num_rows).sum()
+    }
+
+    pub fn first_row(&self) -> Result<Row> {
+        let mut row = Row::new();
+        if let Some(batch) = self.batches.iter().find(|batch| batch.num_rows() > 0) {
+            for (field, column) in self.schema.fields().iter().zip(batch.columns()) {
+                row.insert(
+                    field.name().clone(),
+                    ScalarValue::try_from_array(column, 0)?,
+                );
+            }
+        }
+        Ok(row)
     }
 
     /// Cuts the rows into `count` runs of equal length, in order.

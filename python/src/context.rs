@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::arrow::datatypes::FieldRef;
 use datafusion::catalog::{MemTable, TableProvider};
-use datafusion::common::{ScalarValue, TableReference, plan_datafusion_err};
+use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::datasource::listing::{
     ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
 };
@@ -21,7 +21,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use datafusion_cuda::{CudaOptions, files, parse_size, script};
 use pyo3::prelude::*;
 
-use crate::arrow::Rows;
+use crate::arrow::{Row, Rows};
 use crate::error::Result;
 use crate::frame::Frame;
 use crate::runtime::wait;
@@ -65,7 +65,9 @@ impl Context {
             .with_allow_ddl(ddl)
             .with_allow_dml(dml)
             .with_allow_statements(statements);
-        let values = values.as_ref().map(parameters).transpose()?;
+        let values = values
+            .map(|row| Rows::import(&row)?.first_row())
+            .transpose()?;
         let mut lent = LentTables::new(&self.0);
         let mut statements = match tables.is_empty() {
             true => script::parse(&self.0, sql)?,
@@ -173,27 +175,12 @@ fn provider(frame: DataFrame) -> Arc<dyn TableProvider> {
     frame.into_view()
 }
 
-type Parameters = HashMap<String, ScalarValue>;
-
-fn parameters(row: &Bound<'_, PyAny>) -> Result<Parameters> {
-    let mut values = Parameters::new();
-    for batch in Rows::import(row)?.batches {
-        for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
-            values.insert(
-                field.name().clone(),
-                ScalarValue::try_from_array(column, 0)?,
-            );
-        }
-    }
-    Ok(values)
-}
-
 /// A statement that writes is run now and once, however often its row count is then read.
 async fn plan(
     context: &SessionContext,
     statement: Statement,
     options: SQLOptions,
-    values: &Option<Parameters>,
+    values: &Option<Row>,
 ) -> DataFusionResult<DataFrame> {
     let mut plan = context.state().statement_to_plan(statement).await?;
     options.verify_plan(&plan)?;

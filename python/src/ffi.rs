@@ -51,10 +51,12 @@ pub fn table_functions() -> Vec<(String, TableFunction)> {
     vec![("cuda_status".to_owned(), TableFunction(function))]
 }
 
+/// The readers of vector files. An index is left out: searching and changing it need planner rules.
 #[pyfunction]
 pub fn table_factories() -> Vec<(String, Factory)> {
     let factories = ours().table_factories().clone().into_iter();
     factories
+        .filter(|(format, _)| format != "VECTOR_INDEX")
         .map(|(format, factory)| (format, Factory(factory)))
         .collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::config::TableParquetOptions;
-use datafusion::common::{Column, JoinType, exec_datafusion_err};
+use datafusion::common::{Column, JoinType, ScalarValue, exec_datafusion_err};
 use datafusion::config::CsvOptions;
 use datafusion::dataframe::DataFrameWriteOptions;
 use datafusion::error::Result as DataFusionResult;
@@ -185,6 +185,13 @@ impl Frame {
         self.then(|frame| frame.knn_join(vec, base.0.clone(), base_vec, options(named)))
     }
 
+    /// `query` is a table of one value.
+    fn ann_search(&self, vec: &str, query: &Bound<'_, PyAny>, named: Settings) -> Result<Self> {
+        let query = Rows::import(query)?.first_row()?.into_values().next();
+        let query = lit(query.unwrap_or(ScalarValue::Null));
+        self.then(|frame| frame.ann_search(self.expr(vec)?, query, options(named)))
+    }
+
     fn knn_graph(&self, vec: &str, id: &str, named: Settings) -> Result<Self> {
         self.then(|frame| frame.knn_graph(self.expr(vec)?, self.expr(id)?, options(named)))
     }
@@ -302,7 +309,9 @@ impl Batches {
         // The task holds the stream, so that Ctrl-C ends the query though a traceback holds `self`.
         let batch = wait(py, async move {
             let mut slot = slot.lock().await;
-            let mut stream = slot.take().ok_or_else(|| exec_datafusion_err!("the query has stopped"))?;
+            let mut stream = slot
+                .take()
+                .ok_or_else(|| exec_datafusion_err!("the query has stopped"))?;
             let batch = stream.try_next().await?;
             *slot = Some(stream);
             Ok(batch)

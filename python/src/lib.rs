@@ -6,6 +6,7 @@ mod error;
 mod ffi;
 mod frame;
 mod runtime;
+mod search;
 
 use pyo3::prelude::*;
 
@@ -27,6 +28,8 @@ mod _native {
     use crate::ffi::{aggregate_functions, scalar_functions, table_factories, table_functions};
     #[pymodule_export]
     use crate::frame::{Batches, Frame};
+    #[pymodule_export]
+    use crate::search::Search;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

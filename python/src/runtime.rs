@@ -37,7 +37,12 @@ pub fn refuse_a_fork() -> Result<()> {
 pub fn handle() -> Result<&'static Handle> {
     static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
     refuse_a_fork()?;
-    match RUNTIME.get_or_init(|| Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()) {
+    match RUNTIME.get_or_init(|| {
+        Builder::new_multi_thread()
+            .enable_all()
+            .thread_stack_size(STACK_BYTES)
+            .build()
+    }) {
         Ok(runtime) => Ok(runtime.handle()),
         Err(error) => Err(exec_datafusion_err!("cannot start threads: {error}").into()),
     }

@@ -1,5 +1,7 @@
 """The extension in a context of the `datafusion` package."""
 
+from pathlib import Path
+
 import datafusion
 import numpy as np
 import pyarrow as pa
@@ -62,3 +64,9 @@ def test_other_contexts_and_versions_are_refused(monkeypatch: pytest.MonkeyPatch
     monkeypatch.setattr(datafusion, "__version__", "54.0.0")
     with pytest.raises(datafusion_cuda.Error, match="needs datafusion 55, but 54"):
         datafusion_cuda.register(datafusion.SessionContext())
+
+
+def test_vector_files(theirs: datafusion.SessionContext, tmp_path: Path) -> None:
+    np.save(tmp_path / "a.npy", np.array([[0, 1], [3, 4]], np.float32))
+    theirs.sql(f"CREATE EXTERNAL TABLE a STORED AS NPY LOCATION '{tmp_path}/a.npy'")
+    assert value(theirs, "SELECT l2_distance(vector, [0, 0]) FROM a WHERE id = 1") == 5
