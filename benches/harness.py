@@ -130,9 +130,9 @@ class Bench:
         return self._checked.fetch(sql)
 
     def times(self, engine: str, sql: str, runs: int = 1) -> list[float]:
-        """The seconds of each run in the timed shell."""
-        self._timed.set(settings(engine, "auto"))
-        return [self._timed.run(sql) for _ in range(runs)]
+        """The seconds of each run, in the timed shell or in Python."""
+        runner = self._runner(engine, "auto")
+        return [runner.run(sql) for _ in range(runs)]
 
     def peaks(self, device: str, sql: str) -> tuple[int, int]:
         """The bytes that a statement adds at most, on the host and the GPU, in the checked shell."""
@@ -167,9 +167,8 @@ class Bench:
             try:
                 if engine in DEVICES:
                     self._check(job, engine, result)
-                elif self.python and engine == "python":
-                    self.python.set(settings(self._python_device, job.memory_limit))
-                    job.check(self.python.fetch(job.sql), self)
+                elif engine == "python":
+                    job.check(self._runner(engine, job.memory_limit).fetch(job.sql), self)
                 result.cells[engine] = self._time(job, engine)
             except (QueryError, WrongAnswerError) as error:
                 self.failed = True
@@ -198,18 +197,22 @@ class Bench:
         sql = {"stock": job.stock, "duckdb": job.duckdb}.get(engine, job.sql)
         if sql is None:
             return "-"
-        run = self._timed.run
-        if self.duckdb and engine == "duckdb":
-            run = self.duckdb.run
-        elif self.python and engine == "python":
-            run = self.python.run
-        else:
-            self._timed.set(settings(engine, job.memory_limit))
+        run = self._runner(engine, job.memory_limit).run
         seconds = run(sql)
         if seconds < SLOW_SECONDS or (engine == "gpu" and seconds < 3 * SLOW_SECONDS):
             runs = self.options.runs * (5 if seconds < QUICK_SECONDS else 1)
             seconds = statistics.median(run(sql) for _ in range(runs))
         return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f}"
+
+    def _runner(self, engine: str, memory_limit: str) -> Shell | Python | DuckDB:
+        """What times the engine's statements, with its settings made."""
+        if self.duckdb and engine == "duckdb":
+            return self.duckdb
+        if self.python and engine == "python":
+            self.python.set(settings(self._python_device, memory_limit))
+            return self.python
+        self._timed.set(settings(engine, memory_limit))
+        return self._timed
 
     def _line(self, job: Job, result: Result) -> str:
         notes = "; ".join(filter(None, [job.target, *result.notes]))

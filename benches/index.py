@@ -2,6 +2,7 @@
 
 import statistics
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 import workloads
-from engines import quoted
+from engines import Python, quoted
 from harness import DEVICES, MB, Bench, Job, Options, Report, require
 from neighbors import ROWS, SELECT, Data, vectors
 
@@ -28,6 +29,7 @@ TARGETS = {
     "N11": (35, 70),
     "N11a": (80, 200),
     "N12": (2.1, 5),
+    "N14": (0.15, 0.2),
 }
 
 
@@ -87,6 +89,8 @@ class Index:
         stock = "SELECT id FROM one ORDER BY array_distance(v, {}) LIMIT 10"
         for statement in (self.setup(), one):
             bench.times("auto", statement)
+            if bench.python:
+                bench.times("python", statement)
         vector = vectors(self.data)[1][0].tolist()
         forms = {
             "a literal": str(vector),
@@ -102,6 +106,27 @@ class Index:
                 seconds = statistics.median(bench.times(engine, sql, SESSION_QUERIES))
                 cells.append(f"{engine} {seconds * 1e3:.3f}")
             print(f"  the query as {name}: {', '.join(cells)}")
+        if bench.python:
+            self.time_handle(bench, bench.python)
+
+    def time_handle(self, bench: Bench, python: Python) -> None:
+        """From a NumPy array to a PyArrow batch: each query alone, and then all of them at once."""
+        handle = python.context.search_handle(f"ix_{self.data.name}")
+        queries = vectors(self.data)[1]
+        found, seconds = [], []
+        for query in [*queries, *[queries] * (bench.options.runs + 1)]:
+            start = time.perf_counter()
+            batch = handle.search(query)
+            seconds.append(time.perf_counter() - start)
+            found.append(batch["id"].to_numpy())
+        alone, together = seconds[: len(queries)], seconds[len(queries) + 1 :]
+        ids = np.repeat(np.arange(len(queries)), 10)
+        answer = pa.table({"query_id": ids, "match_id": np.concatenate(found[: len(queries)])})
+        print(
+            f"  Python's handle ({self.target('N14')}): {statistics.median(alone) * 1e3:.3f},"
+            f" {self.check(10, 0.95, 'true', answer, bench)};"
+            f" all queries at once {statistics.median(together) * 1e3:.2f}"
+        )
 
     def time_build(self, bench: Bench) -> None:
         for device in (engine for engine in bench.engines if engine in DEVICES):
