@@ -7,6 +7,21 @@ from numpy.typing import NDArray
 
 from ._convert import ArrowStream
 
+__all__ = [
+    "VERSION",
+    "Batches",
+    "Context",
+    "Frame",
+    "Rows",
+    "Search",
+    "aggregate_functions",
+    "find_nvrtc",
+    "scalar_functions",
+    "set_python_path",
+    "table_factories",
+    "table_functions",
+]
+
 VERSION: str
 
 def set_python_path(folders: Sequence[Path]) -> None: ...

@@ -67,6 +67,7 @@ class SessionContext:
     def sql(
         self,
         query: str,
+        /,
         options: SQLOptions | None = None,
         param_values: Mapping[str, Any] | Sequence[Any] | None = None,
         **named_params: Any,

@@ -13,7 +13,7 @@ DATAFUSION_MAJOR = "55"
 
 
 def register(context: "datafusion.SessionContext") -> None:
-    """Adds the scalar and aggregate functions, `cuda_status()` and the vector file readers to `context`.
+    """Adds the functions, `cuda_status()` and the vector file readers to `context`.
 
     Joins, graphs, indexes, rewrites and `SET cuda.*` need this package's own `SessionContext`.
     """

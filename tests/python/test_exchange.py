@@ -180,6 +180,6 @@ def test_polars_column_of_nulls(ctx: SessionContext) -> None:
 
 
 def test_a_dict_is_a_struct(ctx: SessionContext) -> None:
-    model = "SELECT gbdt_train(value, {x: value}, $options) FROM range(100)"
+    model = "SELECT gbdt_train(value, {x: value}, $given) FROM range(100)"
     sql = f"SELECT count(DISTINCT tree) AS trees FROM gbdt_trees(({model}))"
-    assert ctx.sql(sql, options={"num_iterations": 3}).to_pydict() == {"trees": [3]}
+    assert ctx.sql(sql, given={"num_iterations": 3}).to_pydict() == {"trees": [3]}
