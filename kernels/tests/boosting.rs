@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         large_sums_do_not_overflow,
     );
     suite.on_both("boosting::a_stored_model_opens", a_stored_model_opens);
+    suite.on_gpu("boosting::many_fits_hold_nothing", many_fits_hold_nothing);
     suite.on_cpu("boosting::damaged_text_is_refused", damaged_text_is_refused);
     suite.on_cpu("boosting::training_is_cancelled", training_is_cancelled);
 }
@@ -255,6 +256,16 @@ fn a_model_depends_on_the_rows_alone(job: &Job) {
                 );
             }
         }
+    }
+}
+
+fn many_fits_hold_nothing(job: &Job) {
+    let data = Data::new(200, 3, 50, |signal| signal);
+    let options = options("num_iterations=1 max_depth=2");
+    let first = (data.text(job, &options), job.budget().peak());
+    for _ in 1..1_000 {
+        assert!((data.text(job, &options), job.budget().peak()) == first);
+        assert_eq!(job.budget().used(), 0);
     }
 }
 

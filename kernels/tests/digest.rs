@@ -30,6 +30,7 @@ pub fn add(suite: &mut Suite) {
         each_device_gets_its_share,
     );
     suite.on_gpu("digest::rows_outgrow_the_device", rows_outgrow_the_device);
+    suite.on_cpu("digest::steady_rows_stop_growing", steady_rows_stop_growing);
     suite.on_cpu("digest::frames_slide_and_grow", frames_slide_and_grow);
 }
 
@@ -266,6 +267,47 @@ fn cut_groups_keep_the_bound(job: &Job) {
         }
     }
     assert_eq!(capped.stats().fallbacks, 0);
+}
+
+/// Short slices stand for rounds, so that a million rows make as many folds as a billion would.
+fn steady_rows_stop_growing(job: &Job) {
+    const ROWS: usize = 1_500_000;
+    let mut rng = StdRng::seed_from_u64(8);
+    let mut make = |shape: fn(f64, f64) -> f64| {
+        let row = |i| shape(i as f64 / ROWS as f64, rng.random());
+        (0..ROWS).map(row).collect()
+    };
+    let changing = [
+        ("drifting", make(|t, u| t + u)),
+        ("narrowing", make(|t, u| (u - 0.5) * (-30.0 * t).exp())),
+        ("late spike", make(|t, u| if t < 0.3 { u } else { 0.77 })),
+        ("few, late", make(|t, u| (u * t * 20.0).floor())),
+    ];
+    for (name, values) in shapes(ROWS).into_iter().chain(changing) {
+        let mut sorted = values.clone();
+        sorted.sort_unstable_by(f64::total_cmp);
+        for spec in [percentiles(100), spec(25, Output::Digest)] {
+            let start = || Collector::new(spec.clone(), job.clone(), false, 1);
+            let (mut whole, mut sizes) = (start(), Vec::new());
+            for slice in values.chunks(2_500) {
+                let mut round = start();
+                round.push(plain(slice), &[], 1).unwrap();
+                let states = round.into_states(1).unwrap();
+                whole.resume([(0, states.get(0))].into_iter(), 1).unwrap();
+                sizes.push(whole.size());
+            }
+            let answers = answers(whole.finish(vec![], 1).unwrap().states.get(0));
+            assert_bound(&sorted, &answers, spec.centroids, name);
+            match name {
+                "few, late" => assert_eq!(answers, exact(&sorted)),
+                "pareto" | "zeros" | "clusters" => {
+                    let [early, all] = [100, sizes.len()].map(|end| sizes[..end].iter().max());
+                    assert!(*all.unwrap() < early.unwrap() * 5 / 4, "{name}: {all:?}");
+                }
+                _ => {}
+            }
+        }
+    }
 }
 
 /// The digests of 300 slices of the values, merged to 2 groups.

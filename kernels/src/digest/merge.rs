@@ -9,7 +9,7 @@ use std::time::Duration;
 use rayon::prelude::*;
 
 use super::cut::{Cut, Cutter};
-use super::domain::write_key;
+use super::domain::{Key, write_key};
 use super::knots::{Knot, MIDDLE, spread};
 use super::{Digest, gpu};
 use crate::Result;
@@ -68,32 +68,45 @@ impl Merge {
         }
         layout.merge_runs(&mut points);
         let chosen = Cutter::new(domain, layout).digest(&[&points], self.cut, false);
-        let uncounted = |knot| Knot {
-            below: 0,
-            upto: 0,
-            centre: 0.0,
-            ..knot
-        };
-        let mut knots: Vec<Knot> = chosen.knots().map(uncounted).collect();
-        for source in &self.sources {
-            add_counts(source, &mut knots);
-            if centres {
-                add_moments(source, &mut knots);
-            }
-        }
-        let mut merged = Digest::empty(domain, self.cut.centroids, knots.len());
-        for (index, &knot) in knots.iter().enumerate() {
-            let gap = knots
-                .get(index + 1)
-                .map_or(0, |next| next.below - knot.upto);
-            let centre = match centres && gap > 0 {
-                true => (knot.centre / gap as f64).clamp(0.0, 1.0),
-                false => MIDDLE,
-            };
-            merged.push(Knot { centre, ..knot });
-        }
-        merged
+        let keys = chosen.knots().map(|knot| knot.key);
+        let sources: Vec<_> = self.sources.iter().collect();
+        sum_at(keys, &sources, self.cut.centroids, centres)
     }
+}
+
+/// The sum of the sources, with knots at `keys`. These ascend, are knots of the sources, and
+/// include the least and the greatest.
+pub(super) fn sum_at(
+    keys: impl IntoIterator<Item = Key>,
+    sources: &[&Digest],
+    centroids: u32,
+    centres: bool,
+) -> Digest {
+    let uncounted = |key| Knot {
+        key,
+        below: 0,
+        upto: 0,
+        centre: 0.0,
+    };
+    let mut knots: Vec<Knot> = keys.into_iter().map(uncounted).collect();
+    for source in sources {
+        add_counts(source, &mut knots);
+        if centres {
+            add_moments(source, &mut knots);
+        }
+    }
+    let mut sum = Digest::empty(sources[0].domain, centroids, knots.len());
+    for (index, &knot) in knots.iter().enumerate() {
+        let gap = knots
+            .get(index + 1)
+            .map_or(0, |next| next.below - knot.upto);
+        let centre = match centres && gap > 0 {
+            true => (knot.centre / gap as f64).clamp(0.0, 1.0),
+            false => MIDDLE,
+        };
+        sum.push(Knot { centre, ..knot });
+    }
+    sum
 }
 
 /// The result of each merge, and how many of them the GPU did.

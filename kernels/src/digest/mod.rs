@@ -12,6 +12,7 @@ mod cpu;
 mod cut;
 mod domain;
 mod finish;
+mod fold;
 mod frame;
 pub mod gpu;
 mod intake;

@@ -1,7 +1,11 @@
-//! The digests of each group, merged in levels so that their size grows with the logarithm of the rows.
+//! The digests of each group, merged in levels so that their size grows at most with the logarithm
+//! of the rows. One level is a single running digest, which only a changing distribution fills.
 
 use std::collections::BTreeMap;
 
+use rayon::prelude::*;
+
+use super::fold::{self, fold};
 use super::merge::{Merge, merge_all};
 use super::{Digest, Spec};
 use crate::Result;
@@ -9,6 +13,7 @@ use crate::device::Job;
 
 /// A level is merged once it has the knots of this many full digests.
 const FAN_IN: usize = 8;
+const FOLDS_A_THREAD: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Piles {
@@ -56,7 +61,8 @@ impl Piles {
                 let level = &mut levels[usize::from(index)];
                 let full = FAN_IN * patience * (level.centroids * spec.fineness(index)) as usize;
                 // Cuts near the ends fall on the same rows, so a full digest has a few knots fewer.
-                if level.digests.len() > 1 && level.knots >= full - full / (2 * FAN_IN) {
+                let is_full = level.knots >= full - full / (2 * FAN_IN);
+                if is_full && (level.digests.len() > 1 || index == fold::LEVEL) {
                     let sources = std::mem::take(level).digests;
                     self.bytes -= sources.iter().map(bytes_of).sum::<usize>();
                     let above = index.saturating_add(1);
@@ -65,11 +71,32 @@ impl Piles {
                 }
             }
             let (merged, _) = merge_all(job, merges, spec.wants_centres())?;
-            for ((group, level), digest) in places.into_iter().zip(merged) {
-                self.add(group, Digest { level, ..digest });
+            let arrivals: Vec<_> = (places.into_iter().zip(merged))
+                .map(|((group, level), new)| (group, Digest { level, ..new }))
+                .map(|(group, new)| (group, self.take_running(group, new.level), new))
+                .collect();
+            let settled = |(group, running, new)| match running {
+                Some(old) => (group, fold(spec, &old, &new)),
+                None => (group, new),
+            };
+            let settled: Vec<_> = (arrivals.into_par_iter().with_min_len(FOLDS_A_THREAD))
+                .map(settled)
+                .collect();
+            for (group, digest) in settled {
+                self.add(group, digest);
             }
         }
         Ok(())
+    }
+
+    /// The digest into which one that arrives at this level is to be folded.
+    fn take_running(&mut self, group: u32, index: u8) -> Option<Digest> {
+        let levels = self.groups.get_mut(&group).filter(|_| index == fold::LEVEL);
+        let level = levels?.get_mut(usize::from(index))?;
+        let digest = level.digests.pop()?;
+        level.knots -= digest.len();
+        self.bytes -= bytes_of(&digest);
+        Some(digest)
     }
 
     /// Makes the next [`Self::settle`] look at every level.

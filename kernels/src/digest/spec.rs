@@ -50,14 +50,23 @@ impl Spec {
 
     /// How many times finer than C the digests of a level are cut. Level 0 is cut from rows.
     ///
-    /// The errors add up to about 1 + 1/32 for each further level when percentiles are read off
-    /// directly. A digest that is handed out spends 1 on its last cut, so its levels are finer.
+    /// The errors add up to about 1.2, the fold included, and 1/32 for each further level when
+    /// percentiles are read off directly. A digest that is handed out spends 1 on its last cut, so its levels are finer.
     pub(super) fn fineness(&self, level: u8) -> u32 {
         let by_level = match self.output {
             Output::Percentiles(_) => [2, 4, 8, 16, 32],
             Output::Digest => [8, 8, 16, 32, 64],
         };
         by_level[usize::from(level).min(by_level.len() - 1)]
+    }
+
+    /// A fold may move a rank by a cell this many times finer than C's. Near the ends of the scale
+    /// that can count twice.
+    pub(super) fn fold_fineness(&self) -> u32 {
+        match self.output {
+            Output::Percentiles(_) => 8,
+            Output::Digest => 32,
+        }
     }
 
     /// The first level that is eight times finer than C.
