@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::bins::{LANES, bins_of};
 use super::train::Problem;
-use super::tree::{Node, Units};
+use super::tree::{BinSet, Node, Units};
 use crate::primitives::buckets::offsets_of;
 use crate::primitives::distribute::{scatter, tally};
 use crate::primitives::prefetch;
@@ -19,12 +19,14 @@ pub(super) struct Chunk {
     pub rows: usize,
     /// For each block of features, the bins of each row.
     bins: Vec<RowBins>,
+    /// The same bins, feature by feature. Routing reads only the features that a level splits on.
+    columns: Vec<u8>,
     pub labels: Vec<f64>,
     pub weights: Vec<f64>,
     pub scores: Vec<f64>,
     pub slopes: Vec<[f32; 2]>,
     /// Each row's gradient and hessian in the current tree's units.
-    entries: Vec<Entry>,
+    entries: Vec<[i32; 2]>,
     nodes: Vec<u32>,
     /// The rows of each pair's smaller node, end to end.
     listed: Vec<Entry>,
@@ -37,7 +39,7 @@ pub(super) struct Chunk {
 struct RowBins([u8; LANES]);
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Entry {
+struct Entry {
     row: u32,
     slopes: [i32; 2],
 }
@@ -47,22 +49,21 @@ impl Chunk {
         const SIDE_BY_SIDE: usize = 8;
         const TILE: usize = 64 * SIDE_BY_SIDE;
         let rows = range.len();
-        let (mut bins, mut values) = (
-            vec![RowBins::default(); problem.feature_blocks() * rows],
-            [0.0; TILE],
-        );
+        let mut bins = vec![RowBins::default(); problem.feature_blocks() * rows];
+        let (mut columns, mut values) = (vec![0; cuts.len() * rows], [0.0; TILE]);
         for start in (0..rows).step_by(TILE) {
             let len = TILE.min(rows - start);
             for (feature, cuts) in cuts.iter().enumerate() {
                 problem
                     .values
                     .read(feature, range.start + start, &mut values[..len]);
-                let to = bins[feature / LANES * rows + start..][..len].chunks_mut(SIDE_BY_SIDE);
-                for (to, values) in to.zip(values.as_chunks::<SIDE_BY_SIDE>().0) {
-                    to.iter_mut()
-                        .zip(bins_of(cuts, values))
-                        .for_each(|(row, bin)| row.0[feature % LANES] = bin);
+                let column = &mut columns[feature * rows + start..][..len];
+                let groups = values.as_chunks::<SIDE_BY_SIDE>().0;
+                for (to, values) in column.chunks_mut(SIDE_BY_SIDE).zip(groups) {
+                    to.copy_from_slice(&bins_of(cuts, values)[..to.len()]);
                 }
+                let to = bins[feature / LANES * rows + start..].iter_mut();
+                (to.zip(column)).for_each(|(row, bin)| row.0[feature % LANES] = *bin);
             }
         }
         let target = |column: usize| {
@@ -80,6 +81,7 @@ impl Chunk {
         Self {
             rows,
             bins,
+            columns,
             labels: target(0),
             weights: target(1),
             scores: problem
@@ -94,73 +96,110 @@ impl Chunk {
     }
 
     pub(super) fn start_tree(&mut self, class: usize, units: Units) {
-        let entry = |(row, &slopes)| Entry {
-            row,
-            slopes: units.quantise(slopes),
-        };
-        self.entries.clear();
-        self.entries.extend(
-            (0..)
-                .zip(&self.slopes[class * self.rows..][..self.rows])
-                .map(entry),
-        );
+        self.entries.resize(self.rows, [0; 2]);
+        let slopes = &self.slopes[class * self.rows..][..self.rows];
+        quantise(units, slopes, &mut self.entries);
         self.nodes.fill(0);
         self.offsets = vec![0, self.rows];
     }
 
-    /// The rows of a pair's smaller node.
-    pub(super) fn list(&self, pair: usize) -> &[Entry] {
-        match self.offsets.len() {
-            2 => &self.entries,
-            _ => &self.listed[self.offsets[pair]..self.offsets[pair + 1]],
-        }
+    /// The rows of a pair's smaller node, or none at the root, which has them all.
+    fn list(&self, pair: usize) -> Option<&[Entry]> {
+        (self.offsets.len() > 2).then(|| &self.listed[self.offsets[pair]..self.offsets[pair + 1]])
     }
 
-    /// The node that a row goes on to. It has no branch, as either way is as likely.
-    #[inline(always)]
-    pub(super) fn step(&self, nodes: &[Node], row: usize) -> u32 {
-        let (id, node) = (self.nodes[row], &nodes[self.nodes[row] as usize]);
-        let feature = node.feature as usize;
-        let bin = self.bins[feature / LANES * self.rows + row].0[feature % LANES];
-        std::hint::select_unpredictable(
-            node.left == 0,
-            id,
-            node.left + u32::from(!node.left_bins.contains(bin)),
-        )
-    }
-
-    pub(super) fn route(
-        &mut self,
-        nodes: &[Node],
-        lists: &[u32],
-        pairs: usize,
-        (ids, picked): &mut (Vec<u32>, Vec<Entry>),
-    ) {
-        ids.resize(self.rows, 0);
-        picked.resize(self.rows, Entry::default());
-        for row in 0..self.rows {
-            self.nodes[row] = self.step(nodes, row);
-        }
-        let mut count = 0;
-        for (&node, &entry) in self.nodes.iter().zip(&self.entries) {
-            let list = lists[node as usize];
-            (ids[count], picked[count]) = (list, entry);
-            count += usize::from((list as usize) < pairs);
-        }
+    /// Moves each row down one node, and lists the rows of `pairs` smaller nodes.
+    pub(super) fn route(&mut self, forks: &[Fork], pairs: usize, picked: &mut Vec<[u32; 2]>) {
+        picked.resize(self.rows, [0; 2]);
+        let count = pick(forks, &self.columns, pairs as u32, &mut self.nodes, picked);
+        let (picked, list) = (&picked[..count], |[list, _]: [u32; 2]| list as usize);
         // An unused last list tells this level from the root's.
         let mut sizes = vec![0; pairs + 1];
-        tally(&ids[..count], |id| id as usize, &mut sizes);
+        tally(picked, list, &mut sizes);
         self.offsets = offsets_of(&sizes);
         self.listed
             .resize(self.listed.len().max(count), Entry::default());
-        let put = |place: usize, _, entry| self.listed[place] = entry;
-        scatter(
-            &ids[..count],
-            &picked[..count],
-            |id| id as usize,
-            &mut self.offsets.clone(),
-            put,
-        );
+        let (listed, entries) = (&mut self.listed[..], &self.entries[..]);
+        let put = |place: usize, _, [_, row]: [u32; 2]| {
+            let slopes = entries[row as usize];
+            listed[place] = Entry { row, slopes };
+        };
+        scatter(picked, picked, list, &mut self.offsets.clone(), put);
+    }
+
+    /// Moves each row to its leaf, and adds that to its score.
+    pub(super) fn finish_tree(&mut self, class: usize, forks: &[Fork], nodes: &[Node]) {
+        let (rows, columns) = (self.rows, &self.columns[..]);
+        let scores = self.scores[class * rows..].iter_mut().zip(&self.nodes);
+        for (row, (score, &node)) in scores.enumerate() {
+            let [leaf, _] = forks[node as usize].take(columns, rows, row);
+            *score += nodes[leaf as usize].value;
+        }
+    }
+}
+
+/// What routing needs of a node, in one cache line.
+#[repr(align(64))]
+pub(super) struct Fork {
+    feature: usize,
+    left_bins: BinSet,
+    /// Right, then left: the next node, and its list. A leaf leads to itself.
+    ways: [[u32; 2]; 2],
+}
+
+impl Fork {
+    /// The fork of each node, given the list that a node's rows go in.
+    pub(super) fn all(nodes: &[Node], list: impl Fn(usize) -> u32) -> Vec<Self> {
+        let fork = |(id, node): (usize, &Node)| Self {
+            feature: node.feature as usize,
+            left_bins: node.left_bins,
+            ways: match node.left {
+                0 => [id as u32; 2],
+                left => [left + 1, left],
+            }
+            .map(|next| [next, list(next as usize)]),
+        };
+        nodes.iter().enumerate().map(fork).collect()
+    }
+
+    /// This has no branch, as either way is as likely.
+    #[inline(always)]
+    fn take(&self, columns: &[u8], rows: usize, row: usize) -> [u32; 2] {
+        let bin = columns[self.feature * rows + row];
+        self.ways[usize::from(self.left_bins.contains(bin))]
+    }
+}
+
+/// Moves each row down one node. Writes the list and number of those that have a list, and counts them.
+#[multiversion::multiversion(targets("x86_64+avx2+bmi2"))]
+fn pick(
+    forks: &[Fork],
+    columns: &[u8],
+    lists: u32,
+    nodes: &mut [u32],
+    picked: &mut [[u32; 2]],
+) -> usize {
+    let (rows, mut count, mut found) = (nodes.len(), 0, [0; 64]);
+    // Through a mask, so that no store's address waits for a load (see `distribute`).
+    for (first, nodes) in (0..).step_by(64).zip(nodes.chunks_mut(64)) {
+        let mut mask = 0u64;
+        for (index, (node, list)) in nodes.iter_mut().zip(&mut found).enumerate() {
+            [*node, *list] = forks[*node as usize].take(columns, rows, first + index);
+            mask |= u64::from(*list < lists) << index;
+        }
+        while mask != 0 {
+            let index = mask.trailing_zeros() as usize;
+            picked[count] = [found[index % 64], (first + index) as u32];
+            (count, mask) = (count + 1, mask & (mask - 1));
+        }
+    }
+    count
+}
+
+#[multiversion::multiversion(targets("x86_64+avx512f+avx512vl+avx512dq", "x86_64+avx2"))]
+fn quantise(units: Units, slopes: &[[f32; 2]], entries: &mut [[i32; 2]]) {
+    for (entry, &slopes) in entries.iter_mut().zip(slopes) {
+        *entry = units.quantise(slopes);
     }
 }
 
@@ -176,32 +215,33 @@ pub(super) fn accumulate<const WORDS: usize>(
     // The padding keeps the same bin of different features out of one cache set.
     let mut cells = vec![[[0; WORDS]; 264]; lanes.next_multiple_of(4)];
     for chunk in chunks {
-        let (list, bins) = (
-            chunk.list(pair),
-            &chunk.bins[block * chunk.rows..][..chunk.rows],
-        );
-        for (index, entry) in list.iter().enumerate() {
-            prefetch(
-                bins.as_ptr()
-                    .wrapping_add(list.get(index + LOOKAHEAD).unwrap_or(entry).row as usize),
-            );
-            let row = bins[entry.row as usize].0;
-            let mut amount = [i64::from(entry.slopes[1]); WORDS];
-            amount[0] = (i64::from(entry.slopes[0]) << COUNT_BITS) + 1;
-            for (cells, bins) in cells
-                .as_chunks_mut::<4>()
-                .0
-                .iter_mut()
-                .zip(row.as_chunks::<4>().0)
-            {
-                let bins = u32::from_le_bytes(*bins);
-                for (lane, cells) in cells.iter_mut().enumerate() {
-                    let cell = &mut cells[(bins >> (8 * lane)) as usize % 256];
-                    (0..WORDS).for_each(|word| cell[word] += amount[word]);
-                }
+        let bins = &chunk.bins[block * chunk.rows..][..chunk.rows];
+        let Some(list) = chunk.list(pair) else {
+            for (row, &slopes) in bins.iter().zip(&chunk.entries) {
+                add_row(&mut cells, *row, slopes);
             }
+            continue;
+        };
+        for (index, entry) in list.iter().enumerate() {
+            let ahead = list.get(index + LOOKAHEAD).unwrap_or(entry);
+            prefetch(bins.as_ptr().wrapping_add(ahead.row as usize));
+            add_row(&mut cells, bins[entry.row as usize], entry.slopes);
         }
     }
     cells.truncate(lanes);
     cells
+}
+
+#[inline(always)]
+fn add_row<const WORDS: usize>(cells: &mut [[[i64; WORDS]; 264]], row: RowBins, slopes: [i32; 2]) {
+    let mut amount = [i64::from(slopes[1]); WORDS];
+    amount[0] = (i64::from(slopes[0]) << COUNT_BITS) + 1;
+    let fours = cells.as_chunks_mut::<4>().0.iter_mut();
+    for (cells, bins) in fours.zip(row.0.as_chunks::<4>().0) {
+        let bins = u32::from_le_bytes(*bins);
+        for (lane, cells) in cells.iter_mut().enumerate() {
+            let cell = &mut cells[(bins >> (8 * lane)) as usize % 256];
+            (0..WORDS).for_each(|word| cell[word] += amount[word]);
+        }
+    }
 }

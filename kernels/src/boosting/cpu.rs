@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use super::bins::LANES;
-use super::chunk::{COUNT_BITS, Chunk, accumulate};
+use super::chunk::{COUNT_BITS, Chunk, Fork, accumulate};
 use super::loss::gradients;
 use super::split::{Candidate, Judge};
 use super::train::{Learner, Problem};
@@ -84,7 +84,7 @@ impl<'a> CpuLearner<'a> {
         for pair in 0..self.pairs.len() {
             let (mut start, mut rows) = (0, 0);
             for (index, chunk) in self.chunks.iter().enumerate() {
-                rows += chunk.list(pair).len();
+                rows += chunk.offsets[pair + 1] - chunk.offsets[pair];
                 if rows >= share || index + 1 == self.chunks.len() {
                     tasks.extend(
                         (0..self.problem.feature_blocks())
@@ -201,9 +201,9 @@ impl Learner for CpuLearner<'_> {
             for (index, pair) in self.pairs.iter().enumerate() {
                 lists[self.first + 2 * index + pair.smaller] = index as u32;
             }
-            let route = |spare: &mut _, chunk: &mut Chunk| {
-                chunk.route(&self.nodes, &lists, self.pairs.len(), spare)
-            };
+            let forks = Fork::all(&self.nodes, |node| lists[node]);
+            let route =
+                |spare: &mut _, chunk: &mut Chunk| chunk.route(&forks, self.pairs.len(), spare);
             self.chunks
                 .par_iter_mut()
                 .for_each_init(Default::default, route);
@@ -314,12 +314,8 @@ impl Learner for CpuLearner<'_> {
 
     fn finish_tree(&mut self, class: usize) -> Result<()> {
         let nodes = mem::take(&mut self.nodes);
-        self.chunks.par_iter_mut().for_each(|chunk| {
-            for row in 0..chunk.rows {
-                let leaf = chunk.step(&nodes, row);
-                chunk.scores[class * chunk.rows + row] += nodes[leaf as usize].value;
-            }
-        });
+        let forks = Fork::all(&nodes, |_| 0);
+        (self.chunks.par_iter_mut()).for_each(|chunk| chunk.finish_tree(class, &forks, &nodes));
         self.trees.push(nodes);
         Ok(())
     }
