@@ -1,8 +1,9 @@
 //! Compiled kernels on disk. A cache that is missing, damaged or read-only only costs time.
 //!
 //! A file is named by the hash of all that went into it, and holds a checksum, then the code.
+//! The code will run with the user's rights, so a file that another user could have written is a miss.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -40,9 +41,23 @@ fn checksum(code: &[u8]) -> [u8; 16] {
 }
 
 fn read(path: &Path) -> Option<Vec<u8>> {
-    let bytes = fs::read(path).ok()?;
+    let (mut file, mut bytes) = (fs::File::open(path).ok()?, Vec::new());
+    is_private(&file.metadata().ok()?).then_some(())?;
+    file.read_to_end(&mut bytes).ok()?;
     let (stored, code) = bytes.split_first_chunk()?;
     (*stored == checksum(code)).then(|| code.to_vec())
+}
+
+#[cfg(unix)]
+fn is_private(file: &fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    // SAFETY: the call has no preconditions.
+    file.uid() == unsafe { libc::geteuid() } && file.mode() & 0o022 == 0
+}
+
+#[cfg(not(unix))]
+fn is_private(_: &fs::Metadata) -> bool {
+    true
 }
 
 /// Writes by renaming, so that other processes see a whole file or none.
@@ -74,5 +89,35 @@ mod tests {
             fs::write(&path, &whole[..length]).unwrap();
             assert_eq!(read(&path), None);
         }
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn only_its_user_can_change_it() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/kernel.bin");
+        write(&path, b"machine code").unwrap();
+        for path in [&path, &folder.path().join("new")] {
+            assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0);
+        }
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).unwrap();
+        assert_eq!(read(&path), None);
+    }
+
+    #[test]
+    fn writers_that_share_it_leave_whole_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = &folder.path().join("kernel.bin");
+        std::thread::scope(|scope| {
+            for byte in 0..4 {
+                scope.spawn(move || {
+                    for _ in 0..50 {
+                        write(path, &[byte; 50_000]).unwrap();
+                        assert_eq!(read(path).unwrap().len(), 50_000);
+                    }
+                });
+            }
+        });
     }
 }
