@@ -6,6 +6,7 @@ mod codec;
 mod distance;
 mod embedding;
 mod index;
+mod faults;
 mod neighbors;
 mod percentile;
 mod session;
@@ -25,6 +26,7 @@ fn main() {
     boosting::add(&mut suite);
     #[cfg(feature = "proto")]
     codec::add(&mut suite);
+    faults::add(&mut suite);
     session::add(&mut suite);
     embedding::add(&mut suite);
     tpch::add(&mut suite);

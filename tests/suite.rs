@@ -23,6 +23,7 @@ pub struct Device(Placement);
 
 impl Device {
     pub const CPU: Self = Self(Placement::Cpu);
+    pub const AUTO: Self = Self(Placement::Auto);
     pub const GPU: Self = Self(Placement::Gpu);
 
     pub fn is_gpu(self) -> bool {
@@ -84,18 +85,27 @@ impl Suite {
         name: &str,
         body: impl AsyncFn(Device) -> Result + Clone + Send + 'static,
     ) {
-        // Launches are counted for the process, so GPU tests take turns.
-        static TURN: Mutex<()> = Mutex::new(());
-        self.for_each_device(name, move |device| {
-            let _turn = device.is_gpu().then(|| TURN.lock());
-            let before = totals().launches;
-            block_on(body(device))?;
-            assert!(
-                !device.is_gpu() || totals().launches > before,
-                "no kernel ran"
-            );
-            Ok(())
+        self.for_each_device(name, move |device| match device.is_gpu() {
+            true => launching(body(device)),
+            false => block_on(body(device)),
         });
+    }
+
+    /// Adds `gpu::name`, which must launch a kernel, and runs in a process of its own.
+    pub fn alone_on_gpu(
+        &mut self,
+        name: &str,
+        body: impl AsyncFnOnce() -> Result + Send + 'static,
+    ) {
+        let name = format!("gpu::{name}");
+        let trial = Trial::test(name.clone(), move || match Arguments::from_args().exact {
+            true => launching(body()),
+            false => {
+                let mut alone = Command::new(std::env::current_exe()?);
+                stdout_of(alone.args(["--exact", &name])).map(drop)
+            }
+        });
+        self.trials.push(trial.with_ignored_flag(!self.has_gpu));
     }
 
     /// As [`Self::on_each_device`], for a body that runs the shell and checks launches itself.
@@ -115,6 +125,16 @@ impl Suite {
     pub fn run(self) -> ! {
         libtest_mimic::run(&Arguments::from_args(), self.trials).exit()
     }
+}
+
+fn launching(test: impl Future<Output = Result>) -> Result {
+    // Launches are counted for the process, so GPU tests take turns.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    let before = totals().launches;
+    block_on(test)?;
+    assert!(totals().launches > before, "no kernel ran");
+    Ok(())
 }
 
 fn block_on(test: impl Future<Output = Result>) -> Result {

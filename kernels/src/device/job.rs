@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::stats::{Counter, Counters, TOTALS};
-use super::{Budget, Gpu, Stats, Stream};
+use super::{Budget, Gpu, Stats, Stream, fault};
 use crate::{Error, Result};
 
 /// About what it costs to create a context and load cached kernels.
@@ -126,6 +126,11 @@ impl Job {
     pub fn place(&self, saving: Duration) -> Result<Option<Stream>> {
         static FORGONE_MICROS: AtomicU64 = AtomicU64::new(0);
         self.check()?;
+        let saving = if fault::is_armed() {
+            START_COST
+        } else {
+            saving
+        };
         match self.placement() {
             Placement::Cpu => Ok(None),
             Placement::Gpu => self.stream().map(Some),

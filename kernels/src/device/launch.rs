@@ -10,6 +10,7 @@ use cudarc::driver::{result, sys};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::fault::{self, Call};
 use super::gpu::Handle;
 use super::stats::Counter;
 use super::{Buffer, Gpu, Program, Stream, cache};
@@ -175,6 +176,7 @@ impl Stream {
             return Ok(());
         }
         let raw = self.enter()?;
+        fault::check(Call::Launch)?;
         if launch.shared_bytes > DEFAULT_SHARED_BYTES {
             self.allow_all_shared_memory(kernel)?;
         }

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
 
 use super::budget::Charge;
+use super::fault::{self, Call};
 use super::gpu::Handle;
 use super::{Budget, Gpu, Stream, kept};
 use crate::{Error, Result};
@@ -162,6 +163,7 @@ impl MemoryPool {
     }
 
     fn alloc(&self, bytes: usize, stream: sys::CUstream) -> Result<u64> {
+        fault::check(Call::Allocation)?;
         self.recently_used.store(true, Relaxed);
         // SAFETY: the pool and the stream are live.
         match unsafe { result::mem_pool::alloc_async(self.raw.0, bytes.max(1), stream) } {

@@ -5,6 +5,8 @@
 
 mod budget;
 mod cache;
+#[doc(hidden)]
+pub mod fault;
 mod gpu;
 mod job;
 mod kept;

@@ -7,6 +7,7 @@ use cudarc::driver::result;
 use parking_lot::Mutex;
 
 use super::Stream;
+use super::fault::{self, Call};
 use super::gpu::Handle;
 use super::stream::Event;
 use crate::Result;
@@ -38,6 +39,9 @@ impl SlabPool {
     }
 
     fn take(&self) -> Result<Option<Pinned>> {
+        if fault::check(Call::Pinning).is_err() {
+            return Ok(None);
+        }
         let mut shelf = self.0.lock();
         let bytes = GROWTH * SLAB_BYTES;
         if shelf.idle.is_empty() && shelf.bytes + bytes <= MOST_BYTES {

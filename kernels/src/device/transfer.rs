@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::result;
 use rayon::prelude::*;
 
+use super::fault::{self, Call};
 use super::pinned::{SLAB_BYTES, Slab};
 use super::stats::Counter;
 use super::write_around::{STAGE_BYTES, fill_around, map_around};
@@ -179,6 +180,7 @@ impl Stream {
     /// `values` must be pageable, or in a slab that is then marked busy.
     fn copy_to_device<T: Pod>(&self, to: DevicePtr, values: &[T]) -> Result<()> {
         let raw = self.enter()?;
+        fault::check(Call::Copy)?;
         self.job()
             .count(Counter::BytesToDevice, size_of_val(values));
         // SAFETY: callers check the range. The driver reads pageable memory before it returns.
@@ -188,6 +190,7 @@ impl Stream {
     fn copy_to_slab<T: Pod>(&self, slab: &mut Slab, from: DevicePtr, len: usize) -> Result<()> {
         let values = &mut slab.values::<T>(self)?[..len];
         let raw = self.enter()?;
+        fault::check(Call::Copy)?;
         self.job()
             .count(Counter::BytesFromDevice, size_of_val(values));
         // SAFETY: callers check the range, and the slab is not read until the copy is done.

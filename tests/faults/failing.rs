@@ -1,0 +1,92 @@
+//! Queries on a GPU that fails: at each call in turn, from some call on, and for good.
+
+use datafusion_cuda_kernels::device::fault::{Call, Fault};
+use datafusion_cuda_kernels::device::{Job, Launch, Placement, Program, Source, totals};
+
+use super::{QUERIES, Workload, until_freed};
+use crate::suite::{Device, Result, Suite};
+
+/// Past this many calls of a kind, a query's are sampled evenly: they are then a loop's.
+const EVERY_CALL: usize = 100;
+
+pub fn add(suite: &mut Suite) {
+    suite.alone_on_gpu("faults::each_call_fails", each_call_fails);
+    suite.alone_on_gpu("faults::a_poisoned_context", a_poisoned_context);
+}
+
+async fn each_call_fails() -> Result {
+    let workload = Workload::new().await?;
+    let mut faults = Vec::new();
+    for (index, (name, _)) in QUERIES.iter().enumerate() {
+        for call in [Call::Allocation, Call::Pinning, Call::Copy, Call::Launch] {
+            let session = workload.session(Device::AUTO);
+            let counting = Fault::arm(call, 0..0);
+            workload.run(&session, index).await?;
+            let calls = counting.calls();
+            drop(counting);
+            assert!(calls > 0 || call != Call::Launch, "{name} used no GPU");
+            let (mut errors, mut runs) = (0, 0);
+            for first in (0..calls).step_by(calls.div_ceil(EVERY_CALL).max(1)) {
+                // One failure, under both placements in turn, and then failures that last.
+                let device = [Device::AUTO, Device::GPU][first % 2];
+                for (device, end) in [(device, first + 1), (Device::AUTO, usize::MAX)] {
+                    let session = workload.session(device);
+                    let fault = Fault::arm(call, first..end);
+                    let outcome = workload.run(&session, index).await;
+                    until_freed(&session).await?;
+                    drop(fault);
+                    runs += 1;
+                    let Err(error) = outcome else { continue };
+                    errors += 1;
+                    let message = error.message().unwrap_or_default();
+                    // Rows that reached the device are lost if no copy can bring them back.
+                    let may_fail =
+                        device.is_gpu() || call == Call::Copy && name.contains("percentile");
+                    if !may_fail || call == Call::Pinning || !message.contains("an injected fault")
+                    {
+                        faults.push(format!(
+                            "{name} on {device}, {call:?} {first}..{end}: {message}"
+                        ));
+                    }
+                }
+            }
+            println!("{name}: {calls} of {call:?}; {errors} errors in {runs} runs");
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+    Ok(())
+}
+
+/// After a kernel of another library has crashed, the driver refuses every call.
+async fn a_poisoned_context() -> Result {
+    static CRASH: Source = Source {
+        name: "test_crash",
+        code: r#"extern "C" __global__ void crash() { __trap(); }"#,
+        headers: &[],
+    };
+    let workload = Workload::new().await?;
+    let (auto, gpu) = (
+        workload.session(Device::AUTO),
+        workload.session(Device::GPU),
+    );
+    let _eager = Fault::arm(Call::Launch, 0..0);
+    for index in 0..QUERIES.len() {
+        workload.run(&auto, index).await?;
+    }
+    let stream = Job::on(Placement::Gpu).stream()?;
+    let kernel = stream.kernel(&Program::new(&CRASH), "crash")?;
+    // SAFETY: the kernel touches no memory.
+    #[allow(unsafe_code)]
+    unsafe { stream.launch(kernel, Launch::new(1, 1), &[]) }?;
+    assert!(stream.synchronize().is_err());
+
+    for (index, (name, _)) in QUERIES.iter().enumerate() {
+        let before = totals().fallbacks;
+        workload.run(&auto, index).await?;
+        assert!(totals().fallbacks > before, "{name} did not try the GPU");
+        let error = workload.run(&gpu, index).await.unwrap_err();
+        let message = error.message().unwrap_or_default();
+        assert!(message.contains("the CUDA driver reported"), "{message}");
+    }
+    Ok(())
+}
