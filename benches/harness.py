@@ -150,7 +150,7 @@ class Bench:
                 print(self._line(job, self._measure(job)), flush=True)
         except (QueryError, WrongAnswerError) as error:
             self.failed = True
-            print(f"{job.name:<22}FAILED: {error}", flush=True)
+            print(f"{job.name:<32}FAILED: {error}", flush=True)
 
     def heading(self) -> str:
         names = {engine: engine for engine in self.engines}
@@ -221,7 +221,7 @@ class Bench:
 
     def _format(self, name: str, cells: Mapping[str, str], host: str, gpu: str, notes: str) -> str:
         times = "".join(f"{cells[engine]:>9}" for engine in self.engines)
-        return f"{name:<22}{times}{host:>16}{gpu:>8}  {notes}"
+        return f"{name:<32}{times}{host:>16}{gpu:>8}  {notes}"
 
     def _load(self, name: str, table: pa.Table, shells: Sequence[Shell]) -> None:
         # A new path each time, as DataFusion caches what it finds in a folder.

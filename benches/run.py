@@ -23,6 +23,7 @@ import graph
 import index
 import neighbors
 import percentile
+import sweep
 from engines import PARTITIONS
 from harness import ENGINES, MB, Bench, Job, Options, Report, Table
 
@@ -33,6 +34,7 @@ CAPABILITIES = {
     "index": index.jobs,
     "graph": graph.jobs,
     "boosting": boosting.jobs,
+    "sweep": sweep.jobs,
 }
 
 # The engines that need a package, which may be missing.

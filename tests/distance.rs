@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
     suite.on_each_device("distance::agrees_with_stock", agrees_with_stock);
     suite.on_each_device("distance::dataframes_and_parameters", dataframes);
     suite.on_each_device("distance::memory_pool", memory_pool);
+    suite.test("distance::random_text", random_text);
     suite.test("distance::bands_stay_apart", bands_stay_apart);
     suite.test("distance::another_query_planner", another_planner);
     suite.test("distance::a_file_on_a_single_thread", single_thread);
@@ -280,5 +281,34 @@ async fn single_thread() -> Result {
         .join()
         .unwrap()?;
     assert_eq!(doubles(found.column(0)), [Some(2.0), Some(1.0), Some(2.0)]);
+    Ok(())
+}
+
+/// Text that JSON reads as numbers gives those numbers. Any other gives a vector, or a short error.
+async fn random_text() -> Result {
+    let parts = ["1", "-2.5", "3e-7", "0", ",", ",", ", ", "[", "]", ".", "é", "\0", "nan", "\n"];
+    let (context, mut rng) = (Device::CPU.context(), StdRng::seed_from_u64(1));
+    let frame = context.sql("SELECT to_vector(CAST($1 AS TEXT))").await?;
+    let (mut read, mut refused) = (0, 0);
+    for _ in 0..500 {
+        let len = [0, 1, 1, 3, 3, 5, 900][rng.random_range(0..7)];
+        let inside: String = (0..len).map(|_| *parts.choose(&mut rng).unwrap()).collect();
+        let text = format!("[{inside}]");
+        let bound = frame.clone().with_param_values(vec![ScalarValue::from(&*text)])?;
+        match (bound.collect().await, serde_json::from_str::<Vec<f32>>(&text)) {
+            (batches, Ok(expected)) => {
+                let vector = batches?[0].column(0).as_list::<i32>().value(0);
+                assert_eq!(vector.as_primitive::<Float32Type>().values(), &expected);
+                read += 1;
+            }
+            (Err(error), _) => {
+                let message = error.strip_backtrace();
+                assert!(message.contains("to_vector: '") && message.len() < 400, "{message}");
+                refused += 1;
+            }
+            _ => {}
+        }
+    }
+    assert!(read > 50 && refused > 50);
     Ok(())
 }

@@ -5,6 +5,7 @@ mod descent;
 mod device;
 mod digest;
 mod distance;
+mod fuzz;
 mod graph;
 mod index;
 mod neighbors;
@@ -21,6 +22,7 @@ fn main() {
     digest::add(&mut suite);
     boosting::add(&mut suite);
     distance::add(&mut suite);
+    fuzz::add(&mut suite);
     graph::add(&mut suite);
     descent::add(&mut suite);
     index::add(&mut suite);
