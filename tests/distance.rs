@@ -286,7 +286,9 @@ async fn single_thread() -> Result {
 
 /// Text that JSON reads as numbers gives those numbers. Any other gives a vector, or a short error.
 async fn random_text() -> Result {
-    let parts = ["1", "-2.5", "3e-7", "0", ",", ",", ", ", "[", "]", ".", "é", "\0", "nan", "\n"];
+    let parts = [
+        "1", "-2.5", "3e-7", "0", ",", ",", ", ", "[", "]", ".", "é", "\0", "nan", "\n",
+    ];
     let (context, mut rng) = (Device::CPU.context(), StdRng::seed_from_u64(1));
     let frame = context.sql("SELECT to_vector(CAST($1 AS TEXT))").await?;
     let (mut read, mut refused) = (0, 0);
@@ -294,8 +296,13 @@ async fn random_text() -> Result {
         let len = [0, 1, 1, 3, 3, 5, 900][rng.random_range(0..7)];
         let inside: String = (0..len).map(|_| *parts.choose(&mut rng).unwrap()).collect();
         let text = format!("[{inside}]");
-        let bound = frame.clone().with_param_values(vec![ScalarValue::from(&*text)])?;
-        match (bound.collect().await, serde_json::from_str::<Vec<f32>>(&text)) {
+        let bound = frame
+            .clone()
+            .with_param_values(vec![ScalarValue::from(&*text)])?;
+        match (
+            bound.collect().await,
+            serde_json::from_str::<Vec<f32>>(&text),
+        ) {
             (batches, Ok(expected)) => {
                 let vector = batches?[0].column(0).as_list::<i32>().value(0);
                 assert_eq!(vector.as_primitive::<Float32Type>().values(), &expected);
@@ -303,7 +310,10 @@ async fn random_text() -> Result {
             }
             (Err(error), _) => {
                 let message = error.strip_backtrace();
-                assert!(message.contains("to_vector: '") && message.len() < 400, "{message}");
+                assert!(
+                    message.contains("to_vector: '") && message.len() < 400,
+                    "{message}"
+                );
                 refused += 1;
             }
             _ => {}

@@ -61,7 +61,9 @@ fn digest_bytes(_: &Job) {
             return false;
         };
         // Too many rows to add is an error of its own.
-        let merged = Digest::merge(vec![read.clone(), digest.clone()]).ok().flatten();
+        let merged = Digest::merge(vec![read.clone(), digest.clone()])
+            .ok()
+            .flatten();
         for digest in merged.iter().chain([&read]) {
             let mut words = Vec::new();
             digest.write_percentiles(&[0.0, 0.01, 0.3, 0.5, 0.999, 1.0], &mut words);
