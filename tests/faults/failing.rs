@@ -10,48 +10,44 @@ use crate::suite::{Device, Result, Suite};
 const EVERY_CALL: usize = 100;
 
 pub fn add(suite: &mut Suite) {
-    suite.alone_on_gpu("faults::each_call_fails", each_call_fails);
+    for call in [Call::Allocation, Call::Pinning, Call::Copy, Call::Launch] {
+        let name = format!("faults::each_{call:?}_fails").to_lowercase();
+        suite.alone_on_gpu(&name, async move || each_call_fails(call).await);
+    }
     suite.alone_on_gpu("faults::a_poisoned_context", a_poisoned_context);
 }
 
-async fn each_call_fails() -> Result {
+async fn each_call_fails(call: Call) -> Result {
     let workload = Workload::new().await?;
+    let sessions = [Device::AUTO, Device::GPU].map(|device| (device, workload.session(device)));
     let mut faults = Vec::new();
     for (index, (name, _)) in QUERIES.iter().enumerate() {
-        for call in [Call::Allocation, Call::Pinning, Call::Copy, Call::Launch] {
-            let session = workload.session(Device::AUTO);
-            let counting = Fault::arm(call, 0..0);
-            workload.run(&session, index).await?;
-            let calls = counting.calls();
-            drop(counting);
-            assert!(calls > 0 || call != Call::Launch, "{name} used no GPU");
-            let (mut errors, mut runs) = (0, 0);
-            for first in (0..calls).step_by(calls.div_ceil(EVERY_CALL).max(1)) {
-                // One failure, under both placements in turn, and then failures that last.
-                let device = [Device::AUTO, Device::GPU][first % 2];
-                for (device, end) in [(device, first + 1), (Device::AUTO, usize::MAX)] {
-                    let session = workload.session(device);
-                    let fault = Fault::arm(call, first..end);
-                    let outcome = workload.run(&session, index).await;
-                    until_freed(&session).await?;
-                    drop(fault);
-                    runs += 1;
-                    let Err(error) = outcome else { continue };
-                    errors += 1;
-                    let message = error.message().unwrap_or_default();
-                    // Rows that reached the device are lost if no copy can bring them back.
-                    let may_fail =
-                        device.is_gpu() || call == Call::Copy && name.contains("percentile");
-                    if !may_fail || call == Call::Pinning || !message.contains("an injected fault")
-                    {
-                        faults.push(format!(
-                            "{name} on {device}, {call:?} {first}..{end}: {message}"
-                        ));
-                    }
+        let counting = Fault::arm(call, 0..0);
+        workload.run(&sessions[0].1, index).await?;
+        let calls = counting.calls();
+        drop(counting);
+        assert!(calls > 0 || call == Call::Pinning, "{name} used no GPU");
+        let (mut errors, mut runs) = (0, 0);
+        for first in (0..calls).step_by(calls.div_ceil(EVERY_CALL).max(1)) {
+            // One failure, under each placement in turn, and then failures that last.
+            for (side, end) in [(first % 2, first + 1), (0, usize::MAX)] {
+                let (device, session) = &sessions[side];
+                let fault = Fault::arm(call, first..end);
+                let outcome = workload.run(session, index).await;
+                until_freed(session).await?;
+                drop(fault);
+                runs += 1;
+                let Err(error) = outcome else { continue };
+                errors += 1;
+                let message = error.message().unwrap_or_default();
+                // Rows that reached the device are lost if no copy can bring them back.
+                let may_fail = device.is_gpu() || call == Call::Copy && name.contains("percentile");
+                if !may_fail || call == Call::Pinning || !message.contains("an injected fault") {
+                    faults.push(format!("{name} on {device}, {first}..{end}: {message}"));
                 }
             }
-            println!("{name}: {calls} of {call:?}; {errors} errors in {runs} runs");
         }
+        println!("{name}: {calls} calls; {errors} errors in {runs} runs");
     }
     assert!(faults.is_empty(), "{faults:#?}");
     Ok(())

@@ -12,7 +12,8 @@ use crate::primitives::prefetch;
 /// A histogram task adds its gradients above this many bits of count, in one word.
 pub(super) const COUNT_BITS: u32 = 21;
 /// Rows are fetched this far ahead of their use.
-const LOOKAHEAD: usize = 16;
+const LOOKAHEAD: usize = 32;
+const STAGED: usize = 1 << 10;
 
 #[derive(Default)]
 pub(super) struct Chunk {
@@ -211,37 +212,72 @@ pub(super) fn accumulate<const WORDS: usize>(
     pair: usize,
     block: usize,
     lanes: usize,
-) -> Vec<[[i64; WORDS]; 264]> {
-    // The padding keeps the same bin of different features out of one cache set.
-    let mut cells = vec![[[0; WORDS]; 264]; lanes.next_multiple_of(4)];
+) -> Vec<Cells<WORDS>> {
+    let mut cells = vec![[[0; WORDS]; _]; lanes.next_multiple_of(4)];
+    let mut stage = Stage {
+        bins: [[0; _]; _],
+        amounts: [[0; WORDS]; _],
+    };
+    let mut len = 0;
     for chunk in chunks {
         let bins = &chunk.bins[block * chunk.rows..][..chunk.rows];
-        let Some(list) = chunk.list(pair) else {
-            for (row, &slopes) in bins.iter().zip(&chunk.entries) {
-                add_row(&mut cells, *row, slopes);
+        let list = chunk.list(pair);
+        for index in 0..list.map_or(chunk.rows, <[Entry]>::len) {
+            let (row, slopes) = match list {
+                None => (index, chunk.entries[index]),
+                Some(list) => {
+                    let ahead = list.get(index + LOOKAHEAD).unwrap_or(&list[index]);
+                    prefetch(bins.as_ptr().wrapping_add(ahead.row as usize));
+                    (list[index].row as usize, list[index].slopes)
+                }
+            };
+            stage.set(len, bins[row], slopes);
+            len += 1;
+            if len == STAGED {
+                stage.add_to(&mut cells, std::mem::take(&mut len));
             }
-            continue;
-        };
-        for (index, entry) in list.iter().enumerate() {
-            let ahead = list.get(index + LOOKAHEAD).unwrap_or(entry);
-            prefetch(bins.as_ptr().wrapping_add(ahead.row as usize));
-            add_row(&mut cells, bins[entry.row as usize], entry.slopes);
         }
     }
+    stage.add_to(&mut cells, len);
     cells.truncate(lanes);
     cells
 }
 
-#[inline(always)]
-fn add_row<const WORDS: usize>(cells: &mut [[[i64; WORDS]; 264]], row: RowBins, slopes: [i32; 2]) {
-    let mut amount = [i64::from(slopes[1]); WORDS];
-    amount[0] = (i64::from(slopes[0]) << COUNT_BITS) + 1;
-    let fours = cells.as_chunks_mut::<4>().0.iter_mut();
-    for (cells, bins) in fours.zip(row.0.as_chunks::<4>().0) {
-        let bins = u32::from_le_bytes(*bins);
-        for (lane, cells) in cells.iter_mut().enumerate() {
-            let cell = &mut cells[(bins >> (8 * lane)) as usize % 256];
-            (0..WORDS).for_each(|word| cell[word] += amount[word]);
+/// One feature's cells. The padding keeps the same bin of different features out of one cache set.
+type Cells<const WORDS: usize> = [[i64; WORDS]; 264];
+
+/// Rows that wait to be added. All the features' cells would overflow the first-level cache, so
+/// the rows are added to four features at a time.
+struct Stage<const WORDS: usize> {
+    bins: [[u32; STAGED + 16]; LANES / 4],
+    amounts: [[i64; WORDS]; STAGED],
+}
+
+impl<const WORDS: usize> Stage<WORDS> {
+    #[inline(always)]
+    fn set(&mut self, index: usize, row: RowBins, slopes: [i32; 2]) {
+        let index = index % STAGED;
+        for (bins, four) in self.bins.iter_mut().zip(row.0.as_chunks::<4>().0) {
+            bins[index] = u32::from_le_bytes(*four);
+        }
+        self.amounts[index] = [i64::from(slopes[1]); WORDS];
+        self.amounts[index][0] = (i64::from(slopes[0]) << COUNT_BITS) + 1;
+    }
+
+    #[inline(always)]
+    fn add_to(&mut self, cells: &mut [Cells<WORDS>], len: usize) {
+        // Rows go in pairs, and one that adds nothing completes the last.
+        let even = len.next_multiple_of(2);
+        self.amounts[len..even].fill([0; WORDS]);
+        for (cells, bins) in cells.as_chunks_mut::<4>().0.iter_mut().zip(&self.bins) {
+            let amounts = self.amounts[..even].as_chunks::<2>().0;
+            for (&amounts, bins) in amounts.iter().zip(bins.as_chunks::<2>().0) {
+                let bins = u64::from(bins[0]) | u64::from(bins[1]) << 32;
+                for byte in 0..8 {
+                    let cell = &mut cells[byte % 4][(bins >> (8 * byte)) as usize % 256];
+                    (0..WORDS).for_each(|word| cell[word] += amounts[byte / 4][word]);
+                }
+            }
         }
     }
 }

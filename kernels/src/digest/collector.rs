@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// Rows in a round. One group's stay in the CPU's cache; the GPU needs more to be kept busy.
 const CPU_ROUND: usize = 1 << 17;
 const CPU_GROUPED_ROUND: usize = 1 << 20;
-const GPU_ROUND: usize = 1 << 22;
+const GPU_ROUND: usize = 1 << 23;
 const SMALLEST_PIECE: usize = 1 << 14;
 /// A group is cut once it has this many rows for each knot, when its digest is a third their size.
 /// When device memory is short, it is cut as soon as the digest is no larger.
@@ -211,7 +211,7 @@ impl Collector {
 
     /// The number of rows from which a group is cut.
     pub(super) fn heavy(&self) -> usize {
-        let is_short = self.stream.is_some() && self.round < GPU_ROUND;
+        let is_short = self.stream.is_some() && self.round < GPU_ROUND / 2;
         let per_knot = if is_short {
             FEWEST_ROWS_PER_KNOT
         } else {
@@ -260,7 +260,7 @@ impl Collector {
         if len > 0
             && self.may_use_gpu
             && self.stream.is_none()
-            && self.job.placement() == Placement::Gpu
+            && self.job.place(Duration::ZERO)?.is_some()
         {
             self.use_gpu()?;
         }
