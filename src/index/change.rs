@@ -112,7 +112,9 @@ impl Change {
         if let Some(dim) = dims.next()
             && let Some(other) = dims.find(|&other| other != dim)
         {
-            return exec_err!("{FORMAT}: vectors must have the same length, but one has {other} values and another has {dim}");
+            return exec_err!(
+                "{FORMAT}: vectors must have the same length, but one has {other} values and another has {dim}"
+            );
         }
         Ok((members, added.max(deleted)))
     }

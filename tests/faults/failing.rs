@@ -26,7 +26,9 @@ async fn each_call_fails(call: Call) -> Result {
         workload.run(&sessions[0].1, index).await?;
         let calls = counting.calls();
         drop(counting);
-        assert!(calls > 0 || call == Call::Pinning, "{name} used no GPU");
+        if calls == 0 && call != Call::Pinning {
+            faults.push(format!("{name} used no GPU"));
+        }
         let (mut errors, mut runs) = (0, 0);
         for first in (0..calls).step_by(calls.div_ceil(EVERY_CALL).max(1)) {
             // One failure, under each placement in turn, and then failures that last.
@@ -50,7 +52,7 @@ async fn each_call_fails(call: Call) -> Result {
         println!("{name}: {calls} calls; {errors} errors in {runs} runs");
     }
     assert!(faults.is_empty(), "{faults:#?}");
-    Ok(())
+    workload.close().await
 }
 
 /// After a kernel of another library has crashed, the driver refuses every call.

@@ -76,6 +76,9 @@ async fn stress(device: Device, sessions: u64) -> Result<Outcome> {
         total.slowest_cancel = total.slowest_cancel.max(outcome.slowest_cancel);
     }
     assert!(total.answered > 0 && total.cancelled > 0, "{total:?}");
+    if device.is_gpu() {
+        workload.close().await?;
+    }
     Ok(total)
 }
 

@@ -134,7 +134,12 @@ impl<'a> Cpu<'a> {
             let slot = place.checked_sub(places).map(|slot| &reverse[slot]);
             let scrambled = slot.map_or(0, |slot| slot.load(Relaxed));
             let neighbor = |point, rank| self.neighbor(point, rank);
-            (self.shape).member((point as u32, place), scrambled, (salt, self.rows.len()), neighbor)
+            (self.shape).member(
+                (point as u32, place),
+                scrambled,
+                (salt, self.rows.len()),
+                neighbor,
+            )
         };
         members.extend((0..self.shape.team).map(member));
         members.retain(|&member| member != ABSENT);

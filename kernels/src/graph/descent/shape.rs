@@ -95,7 +95,9 @@ impl Shape {
             return neighbor(point, rank);
         }
         match neighbor(point, first) {
-            ABSENT => ((u64::from((dice as u32).wrapping_mul(SCRAMBLE)) * points as u64) >> 32) as u32,
+            ABSENT => {
+                ((u64::from((dice as u32).wrapping_mul(SCRAMBLE)) * points as u64) >> 32) as u32
+            }
             near => neighbor(near, second),
         }
     }
