@@ -24,6 +24,10 @@ use rayon::prelude::*;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
+/// As in the shell. The system's allocator maps fresh pages for every large answer.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The queries whose recall is measured, at k = 10. Larger k take fewer.
 const CHECKED_QUERIES: usize = 2000;
 /// Larger tables are checked by the segment's own exact search, as a second copy might not fit the GPU.

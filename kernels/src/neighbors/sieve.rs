@@ -11,6 +11,7 @@ use super::bound::{Bound, Frame, QUERY_SIZE, largest};
 use super::{Batch, Match};
 use crate::Result;
 use crate::distance::Metric;
+use crate::primitives::prefetch;
 use crate::vectors::Values;
 
 /// Rows with a greater squared norm are outliers; no score of the others can overflow.
@@ -19,6 +20,7 @@ const MOST_SQUARED_NORM: f32 = 1e36;
 pub(crate) const LANES: usize = 64;
 /// Under a radius, a query's candidates are measured once there are this many.
 const MOST_WAITING: usize = 512;
+const PREFETCHED_ROWS: usize = 16;
 /// Preparing or finishing fewer queries is not worth another thread.
 const TASK_QUERIES: usize = 4;
 
@@ -92,6 +94,12 @@ impl<'a> Sieve<'a> {
             [..queries.len() * self.batch.dim]
     }
 
+    /// Asks for a query's operand and state, which another core may have had last.
+    pub fn prefetch(&self, query: usize) {
+        prefetch(&raw const self.queries[query - self.first]);
+        prefetch_start(bytemuck::cast_slice(self.rounded(query..query + 1)));
+    }
+
     /// What a query multiplies the rows' biases by.
     pub fn weight(&self, query: usize) -> f32 {
         match self.is_dot() {
@@ -113,8 +121,7 @@ impl<'a> Sieve<'a> {
             &self.queries[index - self.first],
             self.weight(index),
         );
-        // With room for twice k, a selection is paid for by the k candidates before it.
-        let room = 2 * search.k + 32;
+        let room = self.room();
         let mut next = 0;
         while let Some((start, mut passed)) =
             next_passing(products, biases, weight, query.threshold(), next)
@@ -168,12 +175,19 @@ impl<'a> Sieve<'a> {
         })
     }
 
+    /// With room for twice k, a selection is paid for by the k candidates before it.
+    fn room(&self) -> usize {
+        2 * self.batch.search.k + 32
+    }
+
     fn is_dot(&self) -> bool {
         self.batch.search.metric == Metric::Dot
     }
 
     fn prepare(&self, index: usize, image: &mut [f64], rounded: &mut [f32]) -> Query {
         let mut query = Query::default();
+        // Growing it later would take a lock in another thread's heap.
+        (query.candidates.get_mut()).reserve((self.room() + LANES).min(2 * LANES));
         self.frame.embed(self.batch.queries.row(index), image);
         let squared = if self.is_dot() {
             query.gain = QUERY_SIZE / largest(image.iter().copied());
@@ -221,6 +235,9 @@ impl<'a> Sieve<'a> {
     }
 
     fn settle(&self, index: usize, candidates: &mut Vec<Candidate>) -> Result<()> {
+        for candidate in candidates.iter().take(PREFETCHED_ROWS) {
+            prefetch_start(self.batch.base.row(candidate.row as usize).bytes());
+        }
         let rows = candidates.drain(..).map(|candidate| candidate.row as usize);
         self.batch.measure(
             index,
@@ -241,6 +258,11 @@ impl Query {
             self.threshold.store(floor.to_bits(), Relaxed);
         }
     }
+}
+
+/// The processor finds the rest of a long row by itself.
+fn prefetch_start(bytes: &[u8]) {
+    (bytes.iter().step_by(64).take(8)).for_each(|byte| prefetch(byte));
 }
 
 /// Writes (image − centre)·scale and returns its squared norm, or writes zeros for an outlier.

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
 pub(super) use centres::train;
@@ -117,10 +118,11 @@ impl<'a> Batch<'a> {
         let block = (out.len() / each)
             .div_ceil(rayon::current_num_threads())
             .clamp(6, BLOCK_QUERIES);
-        let blocks = out.par_chunks_mut(block * each).enumerate();
-        blocks.try_for_each_init(
-            <(Scores, Vec<f16>)>::default,
-            |(scores, halves), (number, out)| {
+        let blocks = out.chunks_mut(block * each).enumerate();
+        share_out(
+            blocks.len(),
+            blocks,
+            |(scores, halves): &mut (Scores, Vec<f16>), (number, out)| {
                 let queries = number * block..number * block + out.len() / each;
                 halves.resize(queries.len() * index.dim, f16::ZERO);
                 halves.convert_from_f32_slice(sieve.rounded(queries.clone()));
@@ -152,10 +154,11 @@ impl<'a> Batch<'a> {
         let values = |(list, queries): &(usize, &[u32])| {
             index.layout.columns(*list).len() * (6 + queries.len()) * index.dim
         };
-        let least = TASK_VALUES * tasks.len() / tasks.iter().map(values).sum::<usize>().max(1);
-        tasks.par_iter().with_min_len(least).try_for_each_init(
-            Scratch::default,
-            |scratch, &(list, queries)| {
+        let threads = tasks.iter().map(values).sum::<usize>() / TASK_VALUES;
+        share_out(
+            threads,
+            tasks.iter(),
+            |scratch: &mut Scratch, &(list, queries)| {
                 job.check()?;
                 let columns = index.layout.columns(list);
                 let own = &index.layout.rows[columns.clone()];
@@ -184,6 +187,9 @@ impl<'a> Batch<'a> {
                 }
                 biases.resize(columns.len().next_multiple_of(LANES), f32::NAN);
                 for queries in queries.chunks(TILE_QUERIES) {
+                    queries
+                        .iter()
+                        .for_each(|&query| sieve.prefetch(query as usize));
                     let operands = queries
                         .iter()
                         .map(|&query| sieve.rounded(query as usize..query as usize + 1));
@@ -339,4 +345,19 @@ fn kept<'a>(
         Some(panels) => Ok(panels),
         None => make().map(|panels| place.get_or_init(|| panels)),
     }
+}
+
+/// Hands the items, in order, to at most this many threads. Each keeps one scratch throughout, as the faults
+/// of fresh pages would cost as much as the work.
+fn share_out<S: Default, T>(
+    threads: usize,
+    items: impl Iterator<Item = T> + Send,
+    work: impl Fn(&mut S, T) -> Result<()> + Sync,
+) -> Result<()> {
+    let items = Mutex::new(items);
+    let workers = (0..threads.clamp(1, rayon::current_num_threads())).into_par_iter();
+    workers.with_max_len(1).try_for_each(|_| {
+        let mut scratch = S::default();
+        std::iter::from_fn(|| items.lock().next()).try_for_each(|item| work(&mut scratch, item))
+    })
 }
