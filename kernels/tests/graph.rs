@@ -25,6 +25,10 @@ pub fn add(suite: &mut Suite) {
         "graph::clusters_are_chosen_if_they_pay",
         clusters_are_chosen_if_they_pay,
     );
+    suite.on_both(
+        "graph::clusters_with_a_long_tail",
+        clusters_with_a_long_tail,
+    );
     suite.on_both("graph::components_of_crowds", components_of_crowds);
     suite.on_gpu("graph::each_pair_once", each_pair_once);
     suite.on_both("graph::a_small_memory_limit", a_small_memory_limit);
@@ -307,6 +311,28 @@ fn clusters_meet_the_recall(job: &Job) {
             "{metric}: the search was exact"
         );
     }
+}
+
+/// Five rows in seven lie in tight clumps. The others are noise, whose neighbours are in any cluster at all.
+fn clusters_with_a_long_tail(job: &Job) {
+    let (dim, noise) = (200, generate(7, 6000, 200, PLAIN));
+    let value = |(index, value): (usize, &f64)| match index / dim {
+        row if row % 7 < 2 => *value,
+        row => 3.0 * noise[row % 50 * dim + index % dim] + 0.01 * value,
+    };
+    let values = Vec::from_iter(noise.iter().enumerate().map(value));
+    let graph = Graph {
+        recall: 0.85,
+        algorithm: Algorithm::Ivf,
+        ..Graph::exact(Search::nearest(Metric::Cosine, 10))
+    };
+    let rows = dense(&values, dim);
+    let (found, report) = build(job, &graph, &rows, &whole(&rows));
+    let (reached, estimate) = (recall(&graph, &rows, &found), report.estimated_recall());
+    assert!(
+        (0.84..0.97).contains(&reached) && (reached - estimate).abs() < 0.04,
+        "{reached}, estimated at {estimate}"
+    );
 }
 
 fn clusters_are_chosen_if_they_pay(job: &Job) {

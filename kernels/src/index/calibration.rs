@@ -4,6 +4,8 @@
 //! *rank*, the number of lists that the query probes before the neighbour's, is below the depth. The ranks
 //! of one sample of true neighbours give the recall of every depth.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 /// The values of k for which a segment stores the recall.
@@ -83,26 +85,14 @@ pub(super) fn confirms(reached: f64, recall: f64) -> bool {
     reached >= recall - (0.5 * TOLERANCE).min(0.3 * (1.0 - recall))
 }
 
-/// The depth, of `least` or more, that gives a batch its recall, from the ranks of a sample's neighbours
-/// within `seen` of all `lists`. It is `None` if they show that too many lie deeper.
-pub(super) fn batch_depth(
-    ranks: &[Vec<u32>],
-    [least, seen, lists]: [usize; 3],
-    recall: f64,
-) -> Option<Depth> {
-    let found = curve(ranks.iter().flatten(), seen);
-    // Each doubling of the depth finds about a fifth as many as the one before.
-    let unseen = if seen < lists {
-        0.2 * (1.0 - found[seen / 2])
-    } else {
-        0.0
-    };
-    if unseen > 0.12 * (1.0 - recall) {
-        return None;
-    }
-    let total: usize = ranks.iter().map(Vec::len).sum();
-    let mut depth = (1 + found.partition_point(|&found| found - unseen < recall)).max(least);
-    while depth < seen {
+/// The depth that gives a batch its recall, from the ranks of a sample's true neighbours. `depths` run
+/// from the least that is allowed to the number of lists.
+pub(super) fn batch_depth(ranks: &[Vec<u32>], depths: Range<usize>, recall: f64) -> Depth {
+    let (found, total) = (
+        curve(ranks.iter().flatten(), depths.end),
+        ranks.iter().map(Vec::len).sum::<usize>(),
+    );
+    let is_sure = |depth: usize| {
         let excess = |ranks: &Vec<u32>| {
             let within = ranks
                 .iter()
@@ -111,21 +101,23 @@ pub(super) fn batch_depth(
             (within as f64 - found[depth - 1] * ranks.len() as f64).powi(2)
         };
         let error = ranks.iter().map(excess).sum::<f64>().sqrt() / total as f64;
-        if found[depth - 1] - unseen - ERRORS * error >= recall - TOLERANCE {
-            break;
-        }
+        found[depth - 1] - ERRORS * error >= recall - TOLERANCE
+    };
+    let mut depth = (1 + found.partition_point(|&found| found < recall)).max(depths.start);
+    while depth < depths.end && !is_sure(depth) {
         depth += depth.div_ceil(24);
     }
-    Some(Depth {
-        lists: depth.min(lists),
-        recall: found[depth.min(seen) - 1] - unseen,
-    })
+    let lists = depth.min(depths.end);
+    Depth {
+        lists,
+        recall: found[lists - 1],
+    }
 }
 
-/// The share of `ranks` below each depth from 1 to `lists`. Any that are deeper count as the last.
+/// The share of `ranks` below each depth from 1 to `lists`.
 fn curve<'a>(ranks: impl Iterator<Item = &'a u32>, lists: usize) -> Vec<f64> {
     let mut counts = vec![0usize; lists];
-    ranks.for_each(|&rank| counts[(rank as usize).min(lists - 1)] += 1);
+    ranks.for_each(|&rank| counts[rank as usize] += 1);
     for depth in 1..lists {
         counts[depth] += counts[depth - 1];
     }

@@ -191,7 +191,7 @@ impl Index {
             &request,
             None,
             samples,
-            |searching: &Searching<'_>| searching.true_ranks(&queries, None),
+            |searching: &Searching<'_>| searching.true_ranks(&queries),
         )?;
         self.calibration = Some(Calibration::new(&ranks, k, clusters.len()));
         Ok(())

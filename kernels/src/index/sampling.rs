@@ -5,13 +5,13 @@ use std::{panic, thread};
 use rayon::prelude::*;
 
 use super::Found;
-use super::calibration::{Depth, batch_depth, confirms};
+use super::calibration::{Calibration, Depth, batch_depth, confirms};
 use super::plan::{Queries, Searching, by_clusters, by_exact};
 use crate::Result;
 use crate::neighbors::Shuffle;
 
-/// A sample's true neighbours are first looked for this many times as deep as the search is expected to go.
-const REFERENCE_DEPTH: usize = 5;
+/// The share of the rows' neighbours that the check of a batch may overlook.
+const REFERENCE_MISSES: f64 = 0.004;
 /// A sample with fewer neighbours, as under a small radius, is too rough to choose by.
 const LEAST_NEIGHBORS: usize = 96;
 /// One thread sends a sample of this size, ahead of the batch.
@@ -22,17 +22,26 @@ const MILD_SHARE: f64 = 0.75;
 impl Searching<'_> {
     pub fn answer_large_batch(&self, queries: &Queries<'_>, expected: Depth) -> Result<Found> {
         let (count, lists) = (queries.rows.len(), self.index.layout.lists());
-        let (depth, loaded) = if self.trusts_stored() && expected.lists < lists {
+        let stored = self
+            .index
+            .calibration
+            .as_ref()
+            .filter(|_| self.trusts_stored() && expected.lists < lists);
+        let (depth, loaded) = if let Some(stored) = stored {
             // The batch is scanned on the guess that it is like the rows, while a sample is searched deeper.
-            let sample = self.sample(queries);
-            let deeper = |sample: &Queries<'_>| self.load(sample)?.search(self.reference(expected));
+            let (sample, reference) = (self.sample(queries), self.reference(stored, expected));
+            let deeper = |sample: &Queries<'_>| {
+                self.load(sample)?
+                    .search((reference.lists < lists).then_some(reference.lists))
+            };
             let guess = || {
                 let mut loaded = self.load(queries)?;
                 loaded.scan(expected.lists).map(|found| (loaded, found))
             };
             let (truth, guessed) = side_by_side(|| queries.with_subset(&sample, deeper), guess);
             let ((loaded, found), truth) = (guessed?, truth?);
-            let recall = share_found(&found, &sample, &truth).unwrap_or(expected.recall);
+            let recall = share_found(&found, &sample, &truth)
+                .map_or(expected.recall, |share| share * reference.recall);
             if confirms(recall, self.request.recall) {
                 drop(loaded);
                 return self.complete(queries, by_clusters(found, Depth { recall, ..expected }));
@@ -50,7 +59,8 @@ impl Searching<'_> {
         self.complete(queries, by_clusters(found, depth))
     }
 
-    /// The depth that a sample of the queries needs.
+    /// The depth that a sample of the queries needs. Its neighbours are found exactly: on real embeddings
+    /// the deep ones thin out too slowly to be inferred from the rest.
     pub fn calibrate(&self, queries: &Queries<'_>, expected: Depth) -> Result<Depth> {
         let (lists, recall) = (self.index.layout.lists(), self.request.recall);
         let everything = Depth { lists, recall: 1.0 };
@@ -62,28 +72,14 @@ impl Searching<'_> {
         } else {
             1
         };
-        queries.with_subset(&self.sample(queries), |sample| {
-            let mut seen = self.reference(expected);
-            loop {
-                let ranks = self.true_ranks(sample, seen)?;
-                if ranks.iter().map(Vec::len).sum::<usize>() < LEAST_NEIGHBORS {
-                    return Ok(self
-                        .index
-                        .calibration
-                        .as_ref()
-                        .map_or(everything, |_| expected));
-                }
-                let searched = seen.unwrap_or(lists);
-                match batch_depth(&ranks, [least, searched, lists], recall) {
-                    Some(depth) => return Ok(depth),
-                    None => {
-                        seen = self.reference(Depth {
-                            lists: searched,
-                            ..expected
-                        })
-                    }
-                }
-            }
+        let ranks = queries.with_subset(&self.sample(queries), |sample| self.true_ranks(sample))?;
+        Ok(match ranks.iter().map(Vec::len).sum() {
+            ..LEAST_NEIGHBORS => self
+                .index
+                .calibration
+                .as_ref()
+                .map_or(everything, |_| expected),
+            _ => batch_depth(&ranks, least..lists, recall),
         })
     }
 
@@ -93,7 +89,7 @@ impl Searching<'_> {
             Some(_) => (count / 24)
                 .clamp(160, 1024)
                 .min((SAMPLE_VALUES / self.index.dim).max(256)),
-            None => (count / 128).clamp(512, 1024),
+            None => 384,
         };
         // With few neighbours each, more queries are needed for the same error.
         let size = count.min(size * (8 / self.request.search.k).clamp(1, 4));
@@ -101,22 +97,34 @@ impl Searching<'_> {
         (0..size).map(|step| shuffle.at(step)).collect()
     }
 
-    /// The depth within which nearly all the neighbours should lie, unless all lists are to be searched.
-    /// Under a strict filter, the nearest lists say little about the rest.
-    fn reference(&self, expected: Depth) -> Option<usize> {
-        let depth = REFERENCE_DEPTH * expected.lists.max(4);
-        (self.share() >= MILD_SHARE && 3 * depth < self.index.layout.lists()).then_some(depth)
+    /// A depth that finds nearly all the neighbours of queries that are like the rows.
+    fn reference(&self, stored: &Calibration, expected: Depth) -> Depth {
+        let (k, lists) = (
+            (self.request.search.k as f64 / self.share()) as usize,
+            self.index.layout.lists(),
+        );
+        let deep = stored.depth(
+            k,
+            1.0 - REFERENCE_MISSES.min(0.1 * (1.0 - self.request.recall)),
+        );
+        match deep.lists.max(3 * expected.lists) {
+            depth if 3 * depth < lists => Depth {
+                lists: depth,
+                ..deep
+            },
+            _ => Depth { lists, recall: 1.0 },
+        }
     }
 
-    /// For each query, the ranks of the lists that hold its neighbours: within `depth` lists, or in all.
-    pub fn true_ranks(&self, queries: &Queries<'_>, depth: Option<usize>) -> Result<Vec<Vec<u32>>> {
+    /// For each query, the ranks of the lists that hold its true neighbours.
+    pub fn true_ranks(&self, queries: &Queries<'_>) -> Result<Vec<Vec<u32>>> {
         let homes = self
             .index
             .clusters
             .as_ref()
             .map_or(&[][..], |clusters| &clusters.homes);
         let (mut loaded, k) = (self.load(queries)?, self.request.search.k);
-        let found = loaded.search(depth)?;
+        let found = loaded.exact()?;
         let others = |query: usize| {
             let own = queries.selves.map(|selves| selves[query]);
             let rows = found.rows[found.span(query)].iter();
