@@ -21,7 +21,7 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
 use datafusion_cuda_kernels::Error;
-use datafusion_cuda_kernels::device::{Budget, Gpu, totals};
+use datafusion_cuda_kernels::device::{Gpu, Job, totals};
 
 use crate::config::Settings;
 use crate::execution::run_blocking;
@@ -177,7 +177,7 @@ impl ExecutionPlan for StatusExec {
         let columns = self.columns.clone();
         let batch = async move {
             let job = Settings::of(context.session_config().options())?.job();
-            let rows = run_blocking(&job, |job| Ok(rows(job.budget()))).await?;
+            let rows = run_blocking(&job, |job| Ok(rows(job))).await?;
             let names = StringArray::from_iter_values(rows.iter().map(|row| row.0));
             let values = StringArray::from_iter_values(rows.iter().map(|row| &row.1));
             let batch = RecordBatch::try_new(schema(), vec![Arc::new(names), Arc::new(values)])?;
@@ -191,9 +191,9 @@ impl ExecutionPlan for StatusExec {
     }
 }
 
-fn rows(session: &Budget) -> Vec<(&'static str, String)> {
+fn rows(job: &Job) -> Vec<(&'static str, String)> {
     let version = |(major, minor)| format!("{major}.{minor}");
-    let gpu = Gpu::get();
+    let gpu = job.working_stream().map(|stream| stream.gpu());
     let mut rows = vec![("available", gpu.is_ok().to_string())];
     match &gpu {
         Ok(gpu) => rows.extend([
@@ -212,7 +212,7 @@ fn rows(session: &Budget) -> Vec<(&'static str, String)> {
     }
 
     let totals = totals();
-    let gpu = gpu.ok();
+    let (gpu, session) = (Gpu::started(), job.budget());
     let shared = gpu.map(Gpu::budget).cloned().unwrap_or_default();
     rows.extend([
         ("launches", totals.launches.to_string()),

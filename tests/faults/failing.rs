@@ -1,10 +1,11 @@
 //! Queries on a GPU that fails: at each call in turn, from some call on, and for good.
 
+use datafusion::arrow::array::AsArray;
 use datafusion_cuda_kernels::device::fault::{Call, Fault};
 use datafusion_cuda_kernels::device::{Job, Launch, Placement, Program, Source, totals};
 
 use super::{QUERIES, Workload, until_freed};
-use crate::suite::{Device, Result, Suite};
+use crate::suite::{Device, Result, Suite, query};
 
 /// Past this many calls of a kind, a query's are sampled evenly: they are then a loop's.
 const EVERY_CALL: usize = 100;
@@ -78,13 +79,20 @@ async fn a_poisoned_context() -> Result {
     unsafe { stream.launch(kernel, Launch::new(1, 1), &[]) }?;
     assert!(stream.synchronize().is_err());
 
+    let mut faults = Vec::new();
     for (index, (name, _)) in QUERIES.iter().enumerate() {
         let before = totals().fallbacks;
-        workload.run(&auto, index).await?;
-        assert!(totals().fallbacks > before, "{name} did not try the GPU");
-        let error = workload.run(&gpu, index).await.unwrap_err();
-        let message = error.message().unwrap_or_default();
-        assert!(message.contains("the CUDA driver reported"), "{message}");
+        let by_auto = workload.run(&auto, index).await;
+        let fell_back = totals().fallbacks > before;
+        let by_gpu = workload.run(&gpu, index).await;
+        let is_clear = format!("{by_gpu:?}").contains("the CUDA driver reported");
+        if by_auto.is_err() || !fell_back || !is_clear {
+            faults.push(format!("{name}: {by_auto:?}, {fell_back}, {by_gpu:?}"));
+        }
     }
+    assert!(faults.is_empty(), "{faults:#?}");
+    let sql = "SELECT value FROM cuda_status() WHERE name = 'available'";
+    let available = query(&auto, sql).await?;
+    assert_eq!(available.column(0).as_string::<i32>().value(0), "false");
     Ok(())
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::gpu::unavailable;
 use super::stats::{Counter, Counters, TOTALS};
 use super::{Budget, Gpu, Stats, Stream, fault};
 use crate::{Error, Result};
@@ -133,7 +134,7 @@ impl Job {
         };
         match self.placement() {
             Placement::Cpu => Ok(None),
-            Placement::Gpu => self.stream().map(Some),
+            Placement::Gpu => self.working_stream().map(Some),
             Placement::Auto if saving.is_zero() => Ok(None),
             Placement::Auto => {
                 let micros = saving.min(START_COST).as_micros() as u64;
@@ -142,7 +143,7 @@ impl Job {
                 if !pays || Gpu::get().is_err() {
                     return Ok(None);
                 }
-                self.stream()
+                self.working_stream()
                     .map(Some)
                     .or_else(|error| self.fall_back(error).map(|()| None))
             }
@@ -171,6 +172,17 @@ impl Job {
     /// A new stream, whatever the placement. This may start the GPU, which blocks.
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(Gpu::get()?, self.clone())
+    }
+
+    /// As [`Self::stream`], but fails if a crashed kernel, ours or another library's, has spoilt the
+    /// context. Not every call reports that, and rows that are sent there cannot be had back.
+    pub fn working_stream(&self) -> Result<Stream> {
+        let stream = self.stream()?;
+        stream.is_idle().map_err(|error| {
+            let reason = format!("a kernel in this process has crashed: {error}");
+            unavailable(&reason, "Start the process again")
+        })?;
+        Ok(stream)
     }
 
     pub(super) fn count(&self, counter: Counter, amount: usize) {

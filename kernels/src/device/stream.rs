@@ -82,12 +82,14 @@ impl Stream {
 
     /// Blocks until all queued work is done, or the job is cancelled.
     pub fn synchronize(&self) -> Result<()> {
-        let raw = self.enter()?;
-        poll(|| {
-            self.job().check()?;
-            // SAFETY: the stream is live.
-            is_done(unsafe { sys::cuStreamQuery(raw) })
-        })
+        self.enter()?;
+        poll(|| self.job().check().and_then(|()| self.is_idle()))
+    }
+
+    /// Whether all queued work is done. The context must be current.
+    pub(super) fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        is_done(unsafe { sys::cuStreamQuery(self.raw()) })
     }
 
     /// The raw stream, ready for a call from this thread, unless the job is cancelled.

@@ -126,7 +126,10 @@ impl Collector {
 
     /// Sends the rows from now on to the GPU.
     pub fn use_gpu(&mut self) -> Result<()> {
-        let stream = self.job.stream()?;
+        let Some(stream) = gpu::or_cpu(&self.job, self.job.stream())? else {
+            self.leave_gpu();
+            return Ok(());
+        };
         // A round that is filling, one in flight, and the two arrays that sort it.
         let row_bytes = 4 * 8 * self.spec.layout().words() + 2 * 4 * usize::from(self.is_grouped);
         let limits = [self.job.budget().limit(), stream.gpu().budget().limit()];
@@ -270,8 +273,7 @@ impl Collector {
             if let Some(stream) = &self.stream {
                 let groups = self.is_grouped.then_some(self.groups);
                 let rows = (3 * self.rows_seen).max(SMALLEST_PIECE).min(left);
-                let opened = self.intake.open_on_device(stream, groups, rows);
-                if gpu::or_cpu(&self.job, opened)?.is_none() {
+                if !self.intake.open_on_device(stream, groups, rows)? {
                     self.leave_gpu();
                 }
             }

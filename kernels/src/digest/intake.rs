@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::domain::float_key;
+use super::gpu::or_cpu;
 use super::store::Pieces;
 use super::{Domain, Rows};
 use crate::Result;
@@ -125,25 +126,30 @@ impl Intake {
         len
     }
 
-    /// Makes sure that a piece on the device has room, and ids wide enough for `groups`.
+    /// Makes sure that a piece on the device has room, and ids wide enough for `groups`. Says whether
+    /// it could: if not, the CPU is to take over.
     pub(super) fn open_on_device(
         &mut self,
         stream: &Stream,
         groups: Option<usize>,
         rows: usize,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let id_bytes = id_bytes(groups);
         let fits = |piece: &Filling| piece.rows.room() > 0 && piece.id_bytes >= id_bytes;
         if !self.device.as_ref().is_some_and(fits) {
+            // A piece that cannot be closed has lost its rows, so the CPU could not take over.
             self.close_device()?;
-            self.device = Some(Filling {
-                len: 0,
-                rows: Appender::new(stream.alloc(rows * self.layout.words())?),
-                ids: Appender::new(stream.alloc(rows * id_bytes)?),
-                id_bytes,
-            });
+            let open = || {
+                Ok(Filling {
+                    len: 0,
+                    rows: Appender::new(stream.alloc(rows * self.layout.words())?),
+                    ids: Appender::new(stream.alloc(rows * id_bytes)?),
+                    id_bytes,
+                })
+            };
+            self.device = or_cpu(stream.job(), open())?;
         }
-        Ok(())
+        Ok(self.device.is_some())
     }
 
     /// As [`Self::push_to_host`], to the open piece on the device.
