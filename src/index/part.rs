@@ -48,7 +48,10 @@ pub(crate) struct Part {
 impl Part {
     pub fn build(job: &Job, definition: &Definition, batches: Vec<RecordBatch>) -> Result<Self> {
         let table = table(definition, even_out(batches)?)?;
-        let segment = Segment::build(job, table.clone(), definition.metric, definition.algorithm);
+        let algorithm = definition
+            .algorithm
+            .for_keeping(definition.metric, table.len());
+        let segment = Segment::build(job, table.clone(), definition.metric, algorithm);
         Ok(Self::new(table, segment.map_err(failure(FORMAT))?))
     }
 

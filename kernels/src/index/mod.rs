@@ -35,6 +35,7 @@ pub(crate) use prepared::Index;
 pub use segment::{Info, Segment, Source};
 pub use stored::Arrays;
 
+use crate::distance::Metric;
 use crate::neighbors::Search;
 
 /// What to find, and how well.
@@ -61,6 +62,15 @@ pub enum Algorithm {
 
 impl Algorithm {
     pub const ALL: [Self; 4] = [Self::Auto, Self::Exact, Self::Ivf, Self::Cagra];
+
+    /// What to build for rows that will be searched many times. Under these two metrics clusters are a poor
+    /// guide and slow to scan, so many rows get a graph too.
+    pub fn for_keeping(self, metric: Metric, rows: usize) -> Self {
+        match (self, metric.simplest()) {
+            (Self::Auto, Metric::L1 | Metric::BitHamming) if rows >= 100_000 => Self::Cagra,
+            _ => self,
+        }
+    }
 
     /// The algorithm's name in SQL.
     pub fn name(self) -> &'static str {

@@ -171,7 +171,10 @@ fn share_found(found: &Found, sample: &[usize], truth: &Found) -> Option<f64> {
 
 /// Either may block on work that it gives rayon's pool. So neither is run there, and a thread of the pool
 /// runs them in turn.
-fn side_by_side<A: Send, B>(first: impl Fn() -> A + Sync, second: impl FnOnce() -> B) -> (A, B) {
+pub(super) fn side_by_side<A: Send, B>(
+    first: impl Fn() -> A + Sync,
+    second: impl FnOnce() -> B,
+) -> (A, B) {
     thread::scope(|scope| {
         let spawn = || {
             thread::Builder::new()

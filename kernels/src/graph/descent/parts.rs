@@ -12,6 +12,8 @@ use crate::graph::scan::Subset;
 
 /// Past this overlap, more and smaller parts would only repeat each other's work.
 const MOST_DEPTH: usize = 16;
+/// Smaller parts would each take longer to start than the exact scan takes to list their rows.
+const LEAST_PART_ROWS: usize = 2048;
 
 /// As [`Descent::search`], with at most `most` rows on the device. A part that is still too large, as
 /// on data without structure, is scanned exactly.
@@ -23,10 +25,17 @@ pub(super) fn search(
     sink: Sink<'_>,
 ) -> Result<bool> {
     let Descent { job, search, .. } = *descent;
+    let mut scan_exactly = || {
+        report.by_scan += rows.len();
+        rows.scan(job, search, rows, sink).map(|()| true)
+    };
+    if most < LEAST_PART_ROWS {
+        return Ok(descent.allowance.is_infinite() && scan_exactly()?);
+    }
     let truth = Truth::find(job, &descent.listed(), rows, rows)?;
     // The overlap and the descent may each lose half of what may be lost.
     let wanted = (1.0 + descent.recall) / 2.0;
-    let fewest = 2 * rows.len().div_ceil(most.max(1));
+    let fewest = 2 * rows.len().div_ceil(most);
     let mut count = fewest;
     let (centres, depth, reached) = loop {
         count *= 2;
@@ -40,8 +49,7 @@ pub(super) fn search(
         return Ok(false);
     }
     if depth > MOST_DEPTH {
-        report.by_scan += rows.len();
-        return rows.scan(job, search, rows, sink).map(|()| true);
+        return scan_exactly();
     }
 
     let mut parts = vec![(Vec::new(), Vec::new()); centres.len()];

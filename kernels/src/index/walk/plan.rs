@@ -7,6 +7,7 @@ use crate::Result;
 use crate::device::Job;
 use crate::index::calibration::{ERRORS, LADDER, TOLERANCE, sample_size};
 use crate::index::plan::{LARGE_BATCH, Searching};
+use crate::index::sampling::side_by_side;
 use crate::index::{Algorithm, Found, Index, Queries, Report, Request};
 use crate::neighbors::{Rows, Search, Shuffle};
 
@@ -117,21 +118,20 @@ impl Searching<'_> {
         else {
             return Ok(None);
         };
-        let loaded;
-        if count >= LARGE_BATCH {
+        let loaded = if count >= LARGE_BATCH {
             // The sample is searched while the batch crosses the bus.
-            let calibrated;
-            (loaded, calibrated) = rayon::join(
-                || self.load(queries),
+            let (calibrated, loaded) = side_by_side(
                 || self.calibrate_walk(queries, links, size),
+                || self.load(queries),
             );
             match calibrated?.filter(|size| self.walks(count, size.columns)) {
                 Some(calibrated) => size = calibrated,
                 None => return Ok(None),
             }
+            loaded
         } else {
-            loaded = self.load(queries);
-        }
+            self.load(queries)
+        };
         let walk = Walk {
             is_urgent: self.resident.is_some() && count < LARGE_BATCH,
             ..self.walk(links, size.columns)
@@ -168,29 +168,21 @@ impl Searching<'_> {
         }
     }
 
+    /// Where tensor cores or a CPU's products score the lists, scanning them is quicker than any walk.
     fn walks(&self, queries: usize, size: usize) -> bool {
-        self.request.algorithm == Algorithm::Cagra
-            || self.walk_seconds(queries, size) < self.seconds(queries, &self.rates())
+        let pays = || self.walk_seconds(queries, size) < self.seconds(queries, &self.rates());
+        self.request.algorithm == Algorithm::Cagra || (!self.request.search.is_product() && pays())
     }
 
     /// Roughly, from an H100 and from one Xeon core. A walk meets about ten columns for each that it keeps.
     fn walk_seconds(&self, queries: usize, size: usize) -> f64 {
-        let (met, dim) = (400.0 + 10.0 * size as f64, self.index.dim as f64);
-        let bytes = dim * self.rows.element().size() as f64;
-        if self.resident.is_none() {
-            let turns = queries.div_ceil(rayon::current_num_threads()) as f64;
-            return turns
-                * met
-                * (4e-8 + 1e-10 * bytes + 1e-9 * self.index.metric.cpu_nanos(self.index.dim));
+        let (met, dim) = (400.0 + 10.0 * size as f64, self.index.dim);
+        let bytes = (dim * self.rows.element().size()) as f64;
+        if self.resident.is_some() {
+            return 1.2e-4 + met * (1e-10 + 8e-13 * bytes) * queries.max(32) as f64;
         }
-        let row = 1e-10
-            + 4e-13
-                * if self.is_scored() {
-                    2.0 * dim
-                } else {
-                    2.0 * bytes
-                };
-        1.2e-4 + met * row * queries.max(32) as f64
+        let turns = queries.div_ceil(rayon::current_num_threads()) as f64;
+        turns * met * 1e-9 * (40.0 + 0.1 * bytes + self.index.metric.cpu_nanos(dim))
     }
 
     fn walk<'l>(&self, links: &'l Links, size: usize) -> Walk<'l> {
