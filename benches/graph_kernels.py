@@ -6,6 +6,7 @@ RAYON_NUM_THREADS and NUMBA_NUM_THREADS set the threads of each."""
 import argparse
 import importlib
 import importlib.util
+import os
 import subprocess
 import tempfile
 import time
@@ -69,7 +70,10 @@ def main() -> None:
         with tempfile.NamedTemporaryFile() as file:
             base.tofile(file.name)
             program = [args.program.resolve()] if args.program else CARGO
+            spent = os.times().children_user + os.times().children_system
             subprocess.run([*program, file.name, str(base.shape[1]), *args.cases], check=True)
+            spent = os.times().children_user + os.times().children_system - spent
+            print(f"{1e3 * spent:.0f} ms of CPU time in all, loading and checking included")
         if args.peer_rounds and importlib.util.find_spec("pynndescent"):
             time_pynndescent(base, args.peer_rounds)
 

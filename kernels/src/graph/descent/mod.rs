@@ -12,6 +12,7 @@
 
 mod cpu;
 mod gpu;
+mod integers;
 mod join;
 mod parts;
 mod scan;
@@ -113,7 +114,7 @@ impl Descent<'_> {
 
     /// Whether it is likely to be quicker than training clusters and scanning a sixteenth of them.
     pub fn beats_clusters(&self, rows: usize) -> bool {
-        let selecting = if has_gpu(self.job) { 0 } else { 10_000 };
+        let selecting = if has_gpu(self.job) { 150_000 } else { 10_000 };
         self.usual_cost(rows) < (rows / 16 + 20 * rows.isqrt() + selecting) as f64
     }
 

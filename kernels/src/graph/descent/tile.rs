@@ -5,6 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::Space;
+use super::integers::{self, Integers};
 use crate::Result;
 use crate::distance::Metric;
 use crate::neighbors::{Rows, multiply};
@@ -80,7 +81,10 @@ pub(super) struct Tile<'a> {
     all: &'a Images,
     rows: Rows<'a>,
     pub members: Vec<u32>,
+    /// The members' images are in one of these, divided by their scales.
+    integers: Option<Integers>,
     images: Vec<f32>,
+    scales: Vec<f32>,
     norms: Vec<f32>,
 }
 
@@ -91,7 +95,9 @@ impl<'a> Tile<'a> {
             all,
             rows: space.points.rows(),
             members: Vec::new(),
+            integers: Integers::new(space.format.dim).filter(|_| space.format.is_half),
             images: Vec::new(),
+            scales: Vec::new(),
             norms: Vec::new(),
         }
     }
@@ -108,13 +114,16 @@ impl<'a> Tile<'a> {
     pub fn compare(&self, others: &Self, distances: &mut [f32]) -> Result<()> {
         let stride = distances.len() / self.members.len();
         if !matches!(self.all, Images::None) {
-            multiply(
-                &self.images,
-                &others.images,
-                self.space.format.dim,
-                distances,
-            );
-            finish(distances, &self.norms, &others.norms);
+            match self.integers.as_ref().zip(others.integers.as_ref()) {
+                Some((own, others)) => own.multiply(others, distances),
+                None => multiply(
+                    &self.images,
+                    &others.images,
+                    self.space.format.dim,
+                    distances,
+                ),
+            }
+            finish(distances, self, others);
             return Ok(());
         }
         let metric = self.space.format.metric;
@@ -153,41 +162,62 @@ fn load(tile: &mut Tile<'_>, origin: u32) {
     let mut ahead = members.iter();
     (ahead.by_ref().take(AHEAD_BYTES.div_ceil(2 * dim)))
         .for_each(|&member| all.read(member, dim, None));
-    // The origin lies past the images for now.
-    tile.images.resize((members.len() + 1) * dim, 0.0);
-    let (images, shift) = tile.images.split_at_mut(members.len() * dim);
-    all.read(origin, dim, Some(shift));
-    tile.norms.clear();
-    for (image, &member) in images.chunks_exact_mut(dim).zip(members) {
-        ahead.next().inspect(|&&member| all.read(member, dim, None));
-        all.read(member, dim, Some(image));
-        let mut sums = [0.0; LANES];
-        if !is_dot {
-            (image.iter_mut().zip(&*shift)).for_each(|(value, shift)| *value -= shift);
-            let (chunks, rest) = image.as_chunks::<LANES>();
-            for chunk in chunks {
-                sums = std::array::from_fn(|lane| sums[lane] + chunk[lane] * chunk[lane]);
-            }
-            sums = std::hint::black_box(sums);
-            sums[0] += rest.iter().map(|value| value * value).sum::<f32>();
+    // The origin lies past the images for now. Integers need room for one image at a time.
+    let (kept, raise) = match &mut tile.integers {
+        Some(integers) => {
+            integers.resize(members.len());
+            (1, integers::ERROR)
         }
-        let four: [f32; 4] =
-            std::array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 4] + sums[i + 12]));
-        tile.norms
-            .push((1.0 + 16.0 * f32::EPSILON) * ((four[0] + four[2]) + (four[1] + four[3])));
+        None => (members.len(), 16.0 * f32::EPSILON),
+    };
+    tile.images.resize((kept + 1) * dim, 0.0);
+    let (images, shift) = tile.images.split_at_mut(kept * dim);
+    match is_dot {
+        true => shift.fill(0.0),
+        false => all.read(origin, dim, Some(shift)),
     }
-    tile.images.truncate(members.len() * dim);
+    tile.norms.clear();
+    tile.scales.clear();
+    for (row, &member) in members.iter().enumerate() {
+        ahead.next().inspect(|&&member| all.read(member, dim, None));
+        let image = &mut images[row.min(kept - 1) * dim..][..dim];
+        all.read(member, dim, Some(image));
+        let squared = subtract(image, shift);
+        (tile.norms).push(if is_dot { 0.0 } else { (1.0 + raise) * squared });
+        (tile.scales).push(match &mut tile.integers {
+            Some(integers) => integers.write(row, image, squared),
+            None => 1.0,
+        });
+    }
+    tile.images.truncate(kept * dim);
 }
 
-/// Turns products into distances.
+/// Returns the squared norm of the difference.
+#[inline(always)]
+fn subtract(image: &mut [f32], shift: &[f32]) -> f32 {
+    (image.iter_mut().zip(shift)).for_each(|(value, shift)| *value -= shift);
+    let (mut sums, (chunks, rest)) = ([0.0; LANES], image.as_chunks::<LANES>());
+    for chunk in chunks {
+        sums = std::array::from_fn(|lane| sums[lane] + chunk[lane] * chunk[lane]);
+    }
+    // Without this the compiler shapes the loop above after the scalar sums below.
+    let sums = std::hint::black_box(sums);
+    let four: [f32; 4] =
+        std::array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 4] + sums[i + 12]));
+    (four[0] + four[2]) + (four[1] + four[3]) + rest.iter().map(|value| value * value).sum::<f32>()
+}
+
+/// Turns products into distances, and the rest of each member's share into NaN.
 #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn finish(products: &mut [f32], norms: &[f32], others: &[f32]) {
-    for (products, own) in products
-        .chunks_exact_mut(products.len() / norms.len())
-        .zip(norms)
-    {
-        for (product, other) in products.iter_mut().zip(others) {
-            *product = own + other - 2.0 * *product;
+fn finish(products: &mut [f32], own: &Tile<'_>, others: &Tile<'_>) {
+    let rows = products.chunks_exact_mut(products.len() / own.norms.len());
+    for ((products, norm), scale) in rows.zip(&own.norms).zip(&own.scales) {
+        let (products, rest) = products.split_at_mut(others.norms.len());
+        for ((product, other_norm), other_scale) in
+            products.iter_mut().zip(&others.norms).zip(&others.scales)
+        {
+            *product = norm + other_norm - 2.0 * scale * other_scale * *product;
         }
+        rest.fill(f32::NAN);
     }
 }
