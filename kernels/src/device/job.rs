@@ -159,6 +159,17 @@ impl Job {
         Ok(())
     }
 
+    /// The result, or none if the work is to go on some other way. This is for work that cannot be
+    /// split to fit the device, so lack of memory does not end it under any placement.
+    pub(crate) fn or_cpu<T>(&self, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Ok(value) => return Ok(Some(value)),
+            Err(Error::OutOfMemory { .. }) => self.count_fallback(),
+            Err(error) => self.fall_back(error)?,
+        }
+        Ok(None)
+    }
+
     /// Records that the CPU took over a step that was meant for the GPU.
     pub fn count_fallback(&self) {
         self.count(Counter::Fallbacks, 1);

@@ -126,7 +126,7 @@ impl Collector {
 
     /// Sends the rows from now on to the GPU.
     pub fn use_gpu(&mut self) -> Result<()> {
-        let Some(stream) = gpu::or_cpu(&self.job, self.job.stream())? else {
+        let Some(stream) = self.job.or_cpu(self.job.stream())? else {
             self.leave_gpu();
             return Ok(());
         };

@@ -12,12 +12,12 @@ use super::knots::knot_words;
 pub use super::merge::Merge;
 use super::store::{Plan, Reduced, Task};
 use super::{Digest, Domain, Spec};
-use crate::device::{Argument, Buffer, Job, Launch, Program, Source, Stream};
+use crate::Result;
+use crate::device::{Argument, Buffer, Launch, Program, Source, Stream};
 use crate::primitives::buckets::offsets_of;
 use crate::primitives::group::{self, Counted, DevicePiece};
 use crate::primitives::rows::{Layout, ROWS_HEADER};
 use crate::primitives::sort::{self, Segments, sort_segments};
-use crate::{Error, Result};
 
 static SOURCE: Source = Source {
     name: "digest",
@@ -47,17 +47,6 @@ pub(super) fn programs(domain: Domain, layout: Layout) -> [Program; 3] {
         sort::program(layout),
         program(domain, layout),
     ]
-}
-
-/// The result, or none if the CPU is to take over. It does so under any placement when the data
-/// outgrows the device, since a percentile needs all of a group's rows at once.
-pub(super) fn or_cpu<T>(job: &Job, result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Ok(value) => return Ok(Some(value)),
-        Err(Error::OutOfMemory { .. }) => job.count_fallback(),
-        Err(error) => job.fall_back(error)?,
-    }
-    Ok(None)
 }
 
 /// Does each group's task. Returns the results, and the rows that were kept, in order of group.

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::domain::float_key;
-use super::gpu::or_cpu;
 use super::store::Pieces;
 use super::{Domain, Rows};
 use crate::Result;
@@ -147,7 +146,7 @@ impl Intake {
                     id_bytes,
                 })
             };
-            self.device = or_cpu(stream.job(), open())?;
+            self.device = stream.job().or_cpu(open())?;
         }
         Ok(self.device.is_some())
     }

@@ -123,7 +123,7 @@ pub(super) fn merge_all(
     if !work.is_empty()
         && let Some(stream) = job.place(saving)?
     {
-        by_gpu = gpu::or_cpu(job, gpu::merge(&stream, &work, centres))?;
+        by_gpu = job.or_cpu(gpu::merge(&stream, &work, centres))?;
     }
     let on_gpu = by_gpu.as_ref().map_or(0, Vec::len);
     let on_cpu = |merge: &&Merge| job.check().map(|()| merge.on_cpu(centres));

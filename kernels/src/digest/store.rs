@@ -181,7 +181,7 @@ impl Store {
         }
         if let Some(stream) = self.stream.clone() {
             let result = self.reduce_on_gpu(&stream, plan);
-            match gpu::or_cpu(&self.job, result)? {
+            match self.job.or_cpu(result)? {
                 Some(reduced) => return Ok(reduced),
                 None => self.leave_gpu(),
             }

@@ -7,7 +7,7 @@ use super::calibration::Depth;
 use super::cost::{Rates, Work, upload_seconds};
 use super::filter::RowSet;
 use super::gpu::Resident;
-use super::prepared::{Index, give_way};
+use super::prepared::Index;
 use super::walk::Walk;
 use super::{Algorithm, Found, Report, Request, cpu, gpu};
 use crate::Result;
@@ -147,13 +147,10 @@ impl Index {
                     ..searching.clone()
                 })
             };
-            match self
-                .make_resident(&stream, rows)
-                .and_then(|resident| resident.map(on_gpu).transpose())
-            {
-                Ok(Some(done)) => return Ok(done),
-                Ok(None) => {}
-                Err(error) => give_way(job, error)?,
+            let done = (self.make_resident(&stream, rows))
+                .and_then(|resident| resident.map(on_gpu).transpose());
+            if let Some(done) = job.or_cpu(done)?.flatten() {
+                return Ok(done);
             }
             let streaming = upload_seconds(rows.len() * self.dim * rows.element().size())
                 + searching

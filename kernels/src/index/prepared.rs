@@ -17,11 +17,11 @@ use super::plan::{Queries, Searching};
 use super::pooling::Pool;
 use super::walk::Graph;
 use super::{Algorithm, Request, cpu};
+use crate::Result;
 use crate::device::{Job, Kept, Stream};
 use crate::distance::Metric;
 use crate::neighbors::bound::{Bound, Frame};
 use crate::neighbors::{Rows, Search, Shuffle};
-use crate::{Error, Result};
 
 /// Fewer rows are clustered only on request: any search of them is quick.
 pub(super) const LEAST_ROWS: usize = 8192;
@@ -118,10 +118,7 @@ impl Index {
             [Rates::cpu, Rates::gpu].map(|rates| build_seconds(&rates(&search, dim), valid.len()));
         let mut trained = None;
         if let Some(stream) = job.place(Duration::from_secs_f64((on_cpu - on_gpu).max(0.0)))? {
-            match gpu::train(&stream, metric, &frame, rows, kmeans) {
-                Ok(done) => trained = Some(done),
-                Err(error) => give_way(job, error)?,
-            }
+            trained = job.or_cpu(gpu::train(&stream, metric, &frame, rows, kmeans))?;
         }
         let (trained, raw) = match trained {
             Some(done) => done,
@@ -129,11 +126,10 @@ impl Index {
         };
         let clusters = Clusters::new(metric, dim, &trained, kmeans.rows, rows.len());
         let index = Self::new(metric, valid, frame, Some(clusters));
-        if let Some(raw) = raw {
-            match Resident::new(&index, rows.element(), raw) {
-                Ok(resident) => drop(index.keep(job, resident)),
-                Err(error) => give_way(job, error)?,
-            }
+        if let Some(raw) = raw
+            && let Some(resident) = job.or_cpu(Resident::new(&index, rows.element(), raw))?
+        {
+            index.keep(job, resident);
         }
         Ok(index)
     }
@@ -264,16 +260,5 @@ impl Index {
             + clusters
                 .chain(panels.map(cpu::Panels::bytes))
                 .sum::<usize>()
-    }
-}
-
-/// Passes on an error of the GPU, unless the work can go on some other way. Lack of memory never ends it.
-pub(super) fn give_way(job: &Job, error: Error) -> Result<()> {
-    match error {
-        Error::OutOfMemory { .. } => {
-            job.count_fallback();
-            Ok(())
-        }
-        _ => job.fall_back(error),
     }
 }

@@ -10,7 +10,6 @@ use super::DEGREE;
 use crate::Result;
 use crate::device::{Job, Launch, Program, Source, Stream};
 use crate::index::layout::NONE;
-use crate::index::prepared::give_way;
 use crate::primitives::prefetch;
 
 /// The nearest neighbours from which links are chosen.
@@ -34,11 +33,10 @@ pub(crate) fn programs() -> [Program; 1] {
 /// Each node's links, best first. Short lists end in [`NONE`], and so do their links.
 pub(super) fn prune(job: &Job, nearest: &[[u32; NEIGHBORS]]) -> Result<Vec<[u32; DEGREE]>> {
     let micros = 8 * nearest.len() / rayon::current_num_threads();
-    if let Some(stream) = job.place(Duration::from_micros(micros.saturating_sub(1000) as u64))? {
-        match on_gpu(&stream, nearest) {
-            Ok(pruned) => return Ok(pruned),
-            Err(error) => give_way(job, error)?,
-        }
+    if let Some(stream) = job.place(Duration::from_micros(micros.saturating_sub(1000) as u64))?
+        && let Some(pruned) = job.or_cpu(on_gpu(&stream, nearest))?
+    {
+        return Ok(pruned);
     }
     let each = nearest.par_iter().with_min_len(TASK_NODES);
     let prune = |ranks: &mut Vec<u8>, own| job.check().map(|()| on_cpu(nearest, own, ranks));
