@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ ENGINES = (*DEVICES, "python", "stock", "duckdb")
 # A query that takes this long is run once, and one this quick is run five times as often.
 SLOW_SECONDS = 1.0
 QUICK_SECONDS = 0.005
+# After a check, the threads of NumPy's BLAS spin on every core for about this long.
+SETTLING_SECONDS = 0.15
 MB = 1 << 20
 
 T = TypeVar("T")
@@ -190,6 +193,7 @@ class Bench:
         if after["fallbacks"] != before["fallbacks"]:
             result.notes.append(f"{device}: FELL BACK")
         accuracy = job.check(answer, self)
+        time.sleep(SETTLING_SECONDS)
         if accuracy not in result.notes:
             result.notes.append(accuracy)
 

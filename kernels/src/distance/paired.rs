@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rayon::prelude::*;
+
 use super::{Metric, gpu};
 use crate::Result;
 use crate::device::Job;
@@ -95,14 +97,23 @@ impl<'a> Pairs<'a> {
     fn on_cpu(self, metric: Metric, dim: usize, distances: &mut [f64]) -> Option<usize> {
         // Rows that are widened first should stay in the nearest cache.
         const BLOCK_VALUES: usize = 2048;
+        // A table of long rows has too few batches to keep every partition's thread busy.
+        const SHARED_VALUES: usize = 1 << 23;
         let (sides, rows) = (self.dense(dim)?, BLOCK_VALUES.div_ceil(dim));
-        for (block, out) in distances.chunks_mut(rows).enumerate() {
+        let evaluate = |(block, out): (usize, &mut [f64])| {
             let start = block * rows * dim;
             let [a, b] = sides.map(|side| match side.len() == dim {
                 true => side,
                 false => side.slice(start..start + out.len() * dim),
             });
             metric.evaluate_rows(&a, &b, dim, out);
+        };
+        match distances.len() * dim >= SHARED_VALUES {
+            true => distances
+                .par_chunks_mut(rows)
+                .enumerate()
+                .for_each(evaluate),
+            false => distances.chunks_mut(rows).enumerate().for_each(evaluate),
         }
         Some(dim)
     }

@@ -17,6 +17,7 @@ use data::hostile;
 pub fn add(suite: &mut Suite) {
     suite.on_both("distance::pairs_match_the_formulas", pairs);
     suite.on_both("distance::pairs_survive_extreme_scales", extreme_scales);
+    suite.on_both("distance::a_batch_of_long_rows", long_rows);
     suite.on_both("distance::pairs_of_mixed_lengths", mixed_lengths);
     suite.on_both("distance::matrices_match_the_formulas", matrices);
     suite.on_both("distance::matrices_of_several_tiles", several_tiles);
@@ -120,6 +121,18 @@ fn pairs(job: &Job) {
             }
         }
     });
+}
+
+/// Row i holds 4,096 times the value i.
+fn long_rows(job: &Job) {
+    let values: Vec<f32> = (0..2_100 * 4_096).map(|at| (at / 4_096) as f32).collect();
+    let rows = Vectors::dense(Values::F32(&values), 4_096);
+    let found = paired(job, Metric::L2, rows, rows.slice(0..1));
+    assert!(
+        found
+            .into_iter()
+            .eq((0..2_100).map(|row| Some(f64::from(64 * row))))
+    );
 }
 
 /// Multiplying both vectors by a power of two changes each metric in a known way.
