@@ -45,7 +45,7 @@ def test_against_a_tree(shell: Path, tmp_path: Path, dim: int, radius: float) ->
     assert np.array_equal(found["cluster_size"].to_numpy(), sizes[labels])
 
 
-def test_the_example(shell: Path, pytestconfig: pytest.Config) -> None:
+def test_the_example(pytestconfig: pytest.Config) -> None:
     example = pytestconfig.rootpath / "examples/graph_to_scipy.py"
-    printed = subprocess.check_output([sys.executable, example, shell], text=True)
+    printed = subprocess.check_output([sys.executable, example], text=True)
     assert printed == "2 components of [10000, 10000] rows\n"
