@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import importlib.util
 import weakref
 from collections.abc import Callable
 from decimal import Decimal
@@ -14,6 +15,7 @@ import pytest
 
 from datafusion_cuda import PlanError, SessionContext
 
+HAS_POLARS = importlib.util.find_spec("polars") is not None
 MATRIX = np.random.default_rng(0).normal(size=(20_000, 8)).astype(np.float32)
 IDS = np.arange(len(MATRIX))
 QUERY = MATRIX[7] + np.float32(0.25)
@@ -42,7 +44,7 @@ SOURCES: dict[str, Callable[[], Any]] = {
 }
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", [name for name in SOURCES if name != "polars" or HAS_POLARS])
 def test_each_source_gives_the_same_neighbours(on_device: SessionContext, source: str) -> None:
     sql = "SELECT match_id, distance FROM knn_join($q, vector, $t, vector, k => 5) ORDER BY rank"
     table = on_device.from_arrow(SOURCES[source]())

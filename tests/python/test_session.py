@@ -1,5 +1,6 @@
 """The package's context and DataFrame: statements, steps, errors, threads and signals."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -186,8 +187,9 @@ def test_nvrtc_is_found_beside_the_package() -> None:
     assert any(found.is_relative_to(folder) for folder in nvidia.__path__)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="no PyTorch")
 def test_beside_pytorch(on_device: SessionContext) -> None:
-    torch = pytest.importorskip("torch")
+    torch = importlib.import_module("torch")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for seed in range(2):
         torch.manual_seed(seed)
