@@ -137,7 +137,7 @@ impl ExecutionPlan for GraphExec {
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let input = execute_stream_partitioned(Arc::clone(&self.input), Arc::clone(&context))?;
-        let wave = 4 * rayon::current_num_threads();
+        let wave = 16 * rayon::current_num_threads();
         let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), wave);
         let output = Output {
             spec: Arc::clone(&self.spec),

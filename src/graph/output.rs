@@ -65,9 +65,19 @@ impl Output {
         lists
             .iter()
             .for_each(|list| starts.push(starts[starts.len() - 1] + list.degree()));
-        self.send(starts[lists.len()], |first, len| {
+        let edges = starts[lists.len()];
+        // Faulting in fresh pages is most of the time, so lists of one length share their ranks.
+        let degree = lists.iter().next().map_or(0, |list| list.degree());
+        let cycle = (lists.iter().all(|list| list.degree() == degree)).then(|| {
+            let ranks = (1..degree as u64 + 1).cycle();
+            UInt64Array::from(Vec::from_iter(
+                ranks.take(self.batch_size.min(edges) + degree),
+            ))
+        });
+        self.send(edges, |first, len| {
             let (mut sources, mut targets) = (Vec::with_capacity(len), Vec::with_capacity(len));
-            let (mut ranks, mut distances) = (Vec::with_capacity(len), Vec::with_capacity(len));
+            let mut ranks = Vec::with_capacity(if cycle.is_some() { 0 } else { len });
+            let mut distances = Vec::with_capacity(len);
             let mut index = starts.partition_point(|&start| start <= first) - 1;
             while sources.len() < len {
                 let (list, skipped) = (lists.get(index), first + sources.len() - starts[index]);
@@ -75,14 +85,19 @@ impl Output {
                 let matches = list.own.iter().chain(list.others).skip(skipped).take(count);
                 sources.resize(sources.len() + count, section.input_row(list.source));
                 targets.extend(matches.clone().map(|found| section.input_row(found.row)));
-                ranks.extend(skipped as u64 + 1..(skipped + count) as u64 + 1);
+                if cycle.is_none() {
+                    ranks.extend(skipped as u64 + 1..(skipped + count) as u64 + 1);
+                }
                 distances.extend(matches.map(|found| found.distance));
                 index += 1;
             }
             Ok(vec![
                 ids(nodes, sources)?,
                 ids(nodes, targets)?,
-                Arc::new(UInt64Array::from(ranks)),
+                Arc::new(match &cycle {
+                    Some(cycle) => cycle.slice(first % degree, len),
+                    None => UInt64Array::from(ranks),
+                }),
                 Arc::new(Float64Array::from(distances)),
             ])
         })
