@@ -42,6 +42,18 @@ impl CudaOptions {
         self.settings.recall
     }
 
+    /// `cuda.ordinal`: which of the visible GPUs the process is to use.
+    pub fn ordinal(&self) -> Option<u16> {
+        self.settings.ordinal
+    }
+
+    #[must_use]
+    pub fn with_ordinal(mut self, ordinal: Option<u16>) -> Self {
+        self.settings.ordinal = ordinal;
+        self.given(ORDINAL.name);
+        self
+    }
+
     #[must_use]
     pub fn with_device(mut self, device: Placement) -> Self {
         self.settings.device = device;

@@ -10,14 +10,19 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{ScalarValue, exec_datafusion_err, human_readable_size};
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
+#[cfg(feature = "distributed")]
+use datafusion::physical_plan::metrics;
 use datafusion::physical_plan::metrics::{
     CustomMetricValue, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue,
 };
+use datafusion::prelude::SessionConfig;
 use datafusion_cuda_kernels::Error;
 use datafusion_cuda_kernels::device::{Job, Stats};
+use datafusion_cuda_kernels::graph::Share;
 use parking_lot::Mutex;
 
 pub(crate) fn kernel_error(error: Error) -> DataFusionError {
@@ -112,6 +117,53 @@ pub(crate) fn publish_stats(job: &Job, metrics: &ExecutionPlanMetricsSet) {
                 value: Arc::new(JobMetric { jobs, count, show }),
             });
     }
+}
+
+/// The metrics, with those of [`publish_stats`] as plain counters, which can cross the network.
+#[cfg(feature = "distributed")]
+pub(crate) fn as_counters(metrics: &metrics::MetricsSet) -> metrics::MetricsSet {
+    let mut plain = metrics::MetricsSet::new();
+    for metric in metrics.iter() {
+        match metric.value() {
+            MetricValue::Custom { name, .. } if name == "device" => {}
+            MetricValue::Custom { name, value } if value.as_any().is::<JobMetric>() => {
+                let (name, count) = (name.clone(), metrics::Count::new());
+                count.add(value.as_usize());
+                plain.push(Arc::new(metrics::Metric::new(
+                    MetricValue::Count { name, count },
+                    None,
+                )));
+            }
+            _ => plain.push(Arc::clone(metric)),
+        }
+    }
+    plain
+}
+
+/// Whether the session may leave its work to other processes.
+#[cfg(feature = "distributed")]
+pub(crate) fn has_workers(config: &SessionConfig) -> bool {
+    datafusion_distributed::get_distributed_worker_resolver(config).is_ok()
+}
+
+#[cfg(not(feature = "distributed"))]
+pub(crate) fn has_workers(_: &SessionConfig) -> bool {
+    false
+}
+
+/// Which of its stage's tasks an operator is in. Outside a cluster there is one.
+#[cfg(feature = "distributed")]
+pub(crate) fn task_of(context: &Arc<TaskContext>) -> Share {
+    let task = datafusion_distributed::DistributedTaskContext::from_ctx(context);
+    Share {
+        index: task.task_index,
+        count: task.task_count,
+    }
+}
+
+#[cfg(not(feature = "distributed"))]
+pub(crate) fn task_of(_: &Arc<TaskContext>) -> Share {
+    Share::WHOLE
 }
 
 type Count = fn(Stats) -> u64;

@@ -19,6 +19,8 @@ mod codec;
 mod config;
 mod dataframe;
 mod distance;
+#[cfg(feature = "distributed")]
+pub mod distributed;
 mod execution;
 pub mod expr_fn;
 pub mod files;

@@ -24,7 +24,7 @@ const VALUES: FormatOptions<'static> = FormatOptions::new().with_null("NULL");
 
 /// Runs one file, up to its first failure. `open` gives a context for each connection.
 ///
-/// `onlyif` and `skipif` take the `cuda.device` that the context starts with.
+/// `onlyif` and `skipif` take the `cuda.device` that the context starts with, and `workers` if it has any.
 pub async fn run_file<Opening>(path: impl AsRef<Path>, open: impl Fn() -> Opening) -> Result<()>
 where
     Opening: Future<Output = Result<SessionContext>>,
@@ -33,6 +33,9 @@ where
     let mut runner = Runner::new(|| async { open().await.map(Connection) });
     if let Some(options) = config.options().extensions.get::<CudaOptions>() {
         runner.add_label(&options.device().to_string());
+    }
+    if crate::execution::has_workers(&config) {
+        runner.add_label("workers");
     }
     let outcome = runner.run_file_async(path).await;
     outcome.map_err(|error| exec_datafusion_err!("{}", error.display(false)))

@@ -53,7 +53,8 @@ nothing has yet. The result has the text columns `name` and `value`, and these r
 | `fallbacks` | steps in the process that were meant for the GPU and ran on the CPU |
 | `memory_used`, `memory_peak`, `memory_limit` | bytes of device memory, for all sessions together |
 | `pinned_memory` | bytes of host memory pinned for copies |
-| `session_memory_used`, `session_memory_peak` | this session's share; setting `cuda.memory_limit` restarts the peak |";
+| `session_memory_used`, `session_memory_peak` | this session's share; setting `cuda.memory_limit` restarts the peak |
+| `worker_tasks` | the tasks that the process has received as a [worker](distributed.md) |";
     Documentation::builder(section, description, "cuda_status()")
         .with_sql_example("```sql\nSELECT value FROM cuda_status() WHERE name = 'gpu';\n```")
         .build()
@@ -229,5 +230,10 @@ fn rows(job: &Job) -> Vec<(&'static str, String)> {
         ("session_memory_used", session.used().to_string()),
         ("session_memory_peak", session.peak().to_string()),
     ]);
+    #[cfg(feature = "distributed")]
+    rows.push((
+        "worker_tasks",
+        crate::distributed::tasks_received().to_string(),
+    ));
     rows
 }

@@ -31,6 +31,8 @@ const QUERIES: &[&str] = &[
     "SELECT * FROM near_duplicates(t, v, id, radius => 1)",
     "SELECT id, gbdt_predict((SELECT gbdt_train(x, {id: id}, {num_iterations: 3}) FROM t), {id: id}) FROM t",
     "SELECT tree, node, value FROM gbdt_trees((SELECT gbdt_train_weighted(x, g, [id], {num_iterations: 2}) FROM t))",
+    "SELECT id, rank FROM ann_search((SELECT * FROM ix WHERE g = 1), v, [1, 2], k => 4, id => id)",
+    "SELECT sum(x) FROM ix",
     "SELECT name FROM cuda_status()",
 ];
 
@@ -43,7 +45,7 @@ pub fn add(suite: &mut Suite) {
     suite.test("codec::damaged_bytes", damaged_bytes);
 }
 
-/// A session with a table in a file, which DataFusion can put in a logical plan.
+/// A session with a table and an index in files, which DataFusion can put in a logical plan.
 async fn writer(device: Device) -> Result<(SessionContext, TempDir)> {
     let (context, folder) = (device.context(), tempfile::tempdir()?);
     let path = folder.path().join("t.parquet").display().to_string();
@@ -53,6 +55,15 @@ async fn writer(device: Device) -> Result<(SessionContext, TempDir)> {
     context
         .register_parquet("t", path, Default::default())
         .await?;
+    let index = format!(
+        "LOCATION '{}/ix' OPTIONS ('from' 't', 'segment_rows' '25')",
+        folder.path().display()
+    );
+    query(
+        &context,
+        &format!("CREATE EXTERNAL TABLE ix STORED AS VECTOR_INDEX {index}"),
+    )
+    .await?;
     Ok((context, folder))
 }
 

@@ -4,6 +4,8 @@ mod boosting;
 #[cfg(feature = "proto")]
 mod codec;
 mod distance;
+#[cfg(feature = "distributed")]
+mod distributed;
 mod embedding;
 mod faults;
 mod index;
@@ -27,6 +29,8 @@ fn main() {
     #[cfg(feature = "proto")]
     codec::add(&mut suite);
     faults::add(&mut suite);
+    #[cfg(feature = "distributed")]
+    distributed::add(&mut suite);
     session::add(&mut suite);
     embedding::add(&mut suite);
     tpch::add(&mut suite);

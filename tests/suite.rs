@@ -137,7 +137,7 @@ fn launching(test: impl Future<Output = Result>) -> Result {
     Ok(())
 }
 
-fn block_on(test: impl Future<Output = Result>) -> Result {
+pub fn block_on(test: impl Future<Output = Result>) -> Result {
     tokio::runtime::Runtime::new()?.block_on(test)
 }
 

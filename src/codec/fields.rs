@@ -3,11 +3,15 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::error::Result;
 use datafusion::execution::TaskContext;
-use datafusion::logical_expr::{Signature, Volatility};
+use datafusion::logical_expr::{ColumnarValue, Signature, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::lit;
+use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
 use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
 use datafusion_proto::protobuf;
@@ -44,8 +48,8 @@ pub(crate) fn reading<T>(context: &TaskContext, decode: impl FnOnce() -> T) -> T
     decode()
 }
 
-/// DataFusion decodes a function without saying for which session.
-fn reader() -> Arc<TaskContext> {
+/// The session that is decoding. DataFusion names none for a function, so that gets the default.
+pub(crate) fn reader() -> Arc<TaskContext> {
     READER.with_borrow(Clone::clone).unwrap_or_default()
 }
 
@@ -139,13 +143,32 @@ pub(crate) mod exprs {
     }
 }
 
+/// Puts the values of those scalar subqueries that have run in their places.
+pub(crate) fn bind_subqueries(expr: &Arc<dyn PhysicalExpr>) -> Result<Arc<dyn PhysicalExpr>> {
+    let no_rows = RecordBatch::new_empty(Arc::new(Schema::empty()));
+    let bind = |part: Arc<dyn PhysicalExpr>| {
+        let value = part
+            .is::<ScalarSubqueryExpr>()
+            .then(|| part.evaluate(&no_rows));
+        Ok(match value {
+            Some(Ok(ColumnarValue::Scalar(value))) => Transformed::yes(lit(value)),
+            _ => Transformed::no(part),
+        })
+    };
+    Arc::clone(expr).transform_up(bind).data()
+}
+
 /// Physical expressions, with the schema that they read.
 pub(crate) struct BoundExprs(pub Vec<Arc<dyn PhysicalExpr>>, pub SchemaRef);
 
 impl Serialize for BoundExprs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let encode =
-            |expr| Ok(serialize_physical_expr(expr, &PhysicalCodec::default())?.encode_to_vec());
+        let encode = |expr| {
+            Ok(
+                serialize_physical_expr(&bind_subqueries(expr)?, &PhysicalCodec::default())?
+                    .encode_to_vec(),
+            )
+        };
         let exprs: Result<Vec<_>> = self.0.iter().map(encode).collect();
         (
             exprs.map_err(ser::Error::custom)?,

@@ -16,8 +16,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use fields::{
-    BoundExprs, EncodedSchema, exprs, own_signature, schema, sort_options, stock_aggregate,
+    BoundExprs, EncodedSchema, exprs, own_signature, reader, schema, sort_options, stock_aggregate,
 };
+#[cfg(feature = "distributed")]
+pub(crate) use fields::{bind_subqueries, reading};
 pub use logical::LogicalCodec;
 pub use physical::PhysicalCodec;
 pub(crate) use registry::Registry;
@@ -37,8 +39,11 @@ fn list_all(registry: &mut Registry) {
     crate::percentile::codecs(registry);
     crate::distance::codecs(registry);
     crate::neighbors::codecs(registry);
+    crate::index::codec::codecs(registry);
     crate::graph::codecs(registry);
     crate::boosting::codecs(registry);
+    #[cfg(feature = "distributed")]
+    crate::distributed::codecs(registry);
 }
 
 /// The methods for functions, which both of DataFusion's traits declare alike.

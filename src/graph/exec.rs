@@ -25,13 +25,13 @@ use super::functions::Function;
 use super::nodes::Nodes;
 use super::output::Output;
 use crate::config::Settings;
-use crate::execution::{publish_stats, run_blocking};
+use crate::execution::{publish_stats, run_blocking, task_of};
 use crate::neighbors::exec::table::Table;
 use crate::neighbors::options::{describe, show};
 
 #[derive(Debug)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
-pub(super) struct Spec {
+pub(crate) struct Spec {
     pub function: Function,
     pub graph: Graph,
     /// How many columns of the input come before its id and its vector.
@@ -43,7 +43,7 @@ pub(super) struct Spec {
 
 /// One partition, since the search already uses every core, or the GPU.
 #[derive(Debug)]
-pub(super) struct GraphExec {
+pub(crate) struct GraphExec {
     input: Arc<dyn ExecutionPlan>,
     spec: Arc<Spec>,
     properties: Arc<PlanProperties>,
@@ -51,7 +51,7 @@ pub(super) struct GraphExec {
 }
 
 impl GraphExec {
-    pub fn new(input: Arc<dyn ExecutionPlan>, spec: Arc<Spec>) -> Self {
+    pub(super) fn new(input: Arc<dyn ExecutionPlan>, spec: Arc<Spec>) -> Self {
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::clone(&spec.schema)),
             Partitioning::UnknownPartitioning(1),
@@ -64,6 +64,12 @@ impl GraphExec {
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
         }
+    }
+
+    /// Whether tasks that each have all the rows can each give a share of the result.
+    #[cfg(feature = "distributed")]
+    pub fn divides(&self) -> bool {
+        self.spec.function == Function::KnnGraph && self.spec.graph.divides()
     }
 }
 
@@ -144,6 +150,7 @@ impl ExecutionPlan for GraphExec {
             job: self.spec.settings.job(),
             batch_size: context.session_config().batch_size(),
             wave,
+            share: task_of(&context),
             sender: stream.tx(),
             baseline: BaselineMetrics::new(&self.metrics, partition),
             reservation: MemoryConsumer::new(self.name()).register(context.memory_pool()),
@@ -166,7 +173,8 @@ fn run(output: &Output, table: Table, metrics: &ExecutionPlanMetricsSet) -> Resu
         let nodes = Nodes::new(&output.spec, table)?;
         output.reservation.try_grow(nodes.size())?;
         let sections = nodes.sections();
-        searched = sections.iter().map(|section| section.rows.len()).sum();
+        let parts = sections.iter().flat_map(|section| &section.parts);
+        searched = parts.map(|part| output.share.of(part).len()).sum();
         match output.spec.function {
             Function::KnnGraph => output.edges(&nodes, &sections, &mut report)?,
             Function::NearDuplicates => output.clusters(&nodes, &sections, &mut report)?,

@@ -1,6 +1,6 @@
 //! Neighbour graphs in SQL: `knn_graph` and `near_duplicates`.
 
-mod exec;
+pub(crate) mod exec;
 pub(crate) mod functions;
 mod nodes;
 mod operation;

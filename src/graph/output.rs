@@ -10,7 +10,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_plan::metrics::{BaselineMetrics, RecordOutput};
 use datafusion_cuda_kernels::Error;
 use datafusion_cuda_kernels::device::Job;
-use datafusion_cuda_kernels::graph::{Lists, Report, components};
+use datafusion_cuda_kernels::graph::{Lists, Report, Share, components};
 use rayon::prelude::*;
 use tokio::sync::mpsc::Sender;
 
@@ -25,6 +25,8 @@ pub(super) struct Output {
     pub batch_size: usize,
     /// How many batches are built at a time.
     pub wave: usize,
+    /// The rows of each partition whose edges this task gives.
+    pub share: Share,
     pub sender: Sender<Result<RecordBatch>>,
     pub baseline: BaselineMetrics,
     pub reservation: MemoryReservation,
@@ -49,7 +51,14 @@ impl Output {
                 .spawn_scoped(scope, write)?;
             let built = sections.iter().try_for_each(|section| {
                 let mut sink = |lists| sender.send((section, lists)).map_err(|_| Error::Cancelled);
-                (self.spec.graph).build(&self.job, &section.rows, &section.parts, report, &mut sink)
+                (self.spec.graph).build_share(
+                    self.share,
+                    &self.job,
+                    &section.rows,
+                    &section.parts,
+                    report,
+                    &mut sink,
+                )
             });
             drop(sender);
             writer

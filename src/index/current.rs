@@ -23,7 +23,7 @@ pub(crate) struct Index {
     pub definition: Arc<Definition>,
     current: RwLock<Arc<Snapshot>>,
     /// How long a statement may go without looking for other processes' changes.
-    refresh_interval: Duration,
+    pub(super) refresh_interval: Duration,
     refreshed: Mutex<Instant>,
     /// Writers take turns. It holds when they last swept.
     turn: tokio::sync::Mutex<Option<Instant>>,
@@ -56,7 +56,7 @@ impl Index {
         ))
     }
 
-    fn new(snapshot: Snapshot, refresh_interval: Duration) -> Self {
+    pub(super) fn new(snapshot: Snapshot, refresh_interval: Duration) -> Self {
         Self {
             definition: Arc::clone(&snapshot.definition),
             current: RwLock::new(Arc::new(snapshot)),

@@ -81,7 +81,7 @@ impl TableProviderFactory for Factory {
             Err(error) => return Err(error),
         };
         let index = match (given.text("from"), statement.schema.fields().is_empty()) {
-            (None, true) => self.open(&location, storage, &given).await?,
+            (None, true) => self.open(session, &location, storage, &given).await?,
             (Some(_), false) => {
                 return plan_err!(
                     "{FORMAT} takes its columns from 'from': leave out the list of columns"
@@ -109,6 +109,7 @@ impl TableProviderFactory for Factory {
 impl Factory {
     async fn open(
         &self,
+        session: &dyn Session,
         location: &str,
         storage: Option<Storage>,
         given: &Given<'_>,
@@ -142,7 +143,10 @@ impl Factory {
                 definition.algorithm.name()
             );
         }
-        index.current().contents().await?;
+        // Workers read their own segments.
+        if !crate::execution::has_workers(session.config()) {
+            index.current().contents().await?;
+        }
         index.sweep().await;
         Ok(index)
     }

@@ -5,6 +5,8 @@
 
 pub(crate) mod base;
 mod change;
+#[cfg(feature = "proto")]
+pub(crate) mod codec;
 mod current;
 mod definition;
 pub(crate) mod factory;
@@ -14,6 +16,7 @@ mod part;
 pub(crate) mod scan;
 mod search;
 mod selection;
+mod share;
 pub(crate) mod snapshot;
 mod statements;
 pub(crate) mod storage;

@@ -23,6 +23,7 @@ use futures::{TryStreamExt, stream};
 use super::change::row_id;
 use super::snapshot::{Contents, Snapshot};
 use super::table::with_row_ids;
+use crate::execution::task_of;
 use crate::neighbors::options::show;
 
 /// A partition has at least this many rows.
@@ -117,7 +118,11 @@ impl ExecutionPlan for IndexScanExec {
         ))
     }
 
-    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let (snapshot, columns, schema) = (
             Arc::clone(&self.snapshot),
             self.columns.clone(),
@@ -125,9 +130,9 @@ impl ExecutionPlan for IndexScanExec {
         );
         let partitions = self.properties.partitioning.partition_count();
         let batches = async move {
-            let contents = snapshot.contents().await?;
+            let contents = snapshot.contents_of(task_of(&context)).await?;
             Ok::<_, DataFusionError>(stream::iter(share(
-                contents, partition, partitions, columns, schema,
+                &contents, partition, partitions, columns, schema,
             )))
         };
         Ok(Box::pin(RecordBatchStreamAdapter::new(

@@ -1,10 +1,5 @@
 //! One version of an index, which never changes.
 
-#![allow(
-    dead_code,
-    reason = "only plans that go to other processes use an address"
-)]
-
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
@@ -13,9 +8,9 @@ use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::internal_err;
 use datafusion::error::Result;
+#[cfg(feature = "proto")]
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use super::definition::Definition;
@@ -42,7 +37,8 @@ pub(crate) struct Snapshot {
 }
 
 /// A snapshot as plain data, from which another process can read it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[cfg(feature = "proto")]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Address {
     pub location: String,
     /// Without some of its segments, this is the address of the others.
@@ -94,6 +90,7 @@ impl Snapshot {
     }
 
     /// The snapshot at an address, whose rows have this schema. Nothing is read yet.
+    #[cfg(feature = "proto")]
     pub fn at(runtime: &RuntimeEnv, address: Address, schema: SchemaRef) -> Result<Self> {
         let storage = Storage::new(runtime, &address.location)?;
         let definition = Definition::new(
@@ -108,6 +105,7 @@ impl Snapshot {
     }
 
     /// An index in memory has none.
+    #[cfg(feature = "proto")]
     pub fn address(&self) -> Option<Address> {
         Some(Address {
             location: self.definition.location.clone(),

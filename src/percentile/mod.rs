@@ -7,7 +7,7 @@
 mod accumulator;
 mod call;
 mod documentation;
-mod exec;
+pub(crate) mod exec;
 mod function;
 mod groups;
 mod input;

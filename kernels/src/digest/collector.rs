@@ -223,6 +223,11 @@ impl Collector {
         per_knot * self.patience * self.spec.resolution(0) as usize
     }
 
+    /// The number of rows from which a digest is no larger than they are.
+    pub(super) fn lightest_cut(&self) -> usize {
+        FEWEST_ROWS_PER_KNOT * self.spec.resolution(0) as usize
+    }
+
     /// The store, with all the rows so far in it.
     pub(super) fn drain(&mut self) -> Result<Store> {
         let pieces = self.intake.take(self.groups)?;

@@ -34,6 +34,18 @@ impl Collector {
         if was_patient {
             store.piles.reconsider();
         }
+        self.states(store)
+    }
+
+    /// As [`finish`](Self::finish), but gives states, to be merged with those of other processes.
+    /// They are to be sent, so a group is cut as soon as its digest is no larger than its rows.
+    pub fn merge(mut self, others: Vec<Self>, groups: usize) -> Result<States> {
+        let mut store = self.absorb(others, groups)?;
+        store.cut_last(self.groups, self.lightest_cut())?;
+        self.states(store)
+    }
+
+    fn states(&self, mut store: Store) -> Result<States> {
         store.piles.settle(&store.job, &store.spec, 1)?;
         store.pieces.move_to_host(&store.spec, self.groups)?;
         let stride = store.spec.layout().words();
@@ -64,9 +76,8 @@ impl Collector {
         Ok(states)
     }
 
-    /// The results of `groups` groups, from this collector and others that share its ids. This
-    /// blocks, and uses all threads.
-    pub fn finish(mut self, others: Vec<Self>, groups: usize) -> Result<Finished> {
+    /// One store with the rows and digests of all.
+    fn absorb(&mut self, others: Vec<Self>, groups: usize) -> Result<Store> {
         self.grow(groups)?;
         let mut store = self.drain()?;
         for mut other in others {
@@ -83,7 +94,13 @@ impl Collector {
         if store.overflowed {
             store.leave_gpu();
         }
+        Ok(store)
+    }
 
+    /// The results of `groups` groups, from this collector and others that share its ids. This
+    /// blocks, and uses all threads.
+    pub fn finish(mut self, others: Vec<Self>, groups: usize) -> Result<Finished> {
+        let mut store = self.absorb(others, groups)?;
         let mut is_piled = vec![false; self.groups];
         store
             .piles

@@ -139,6 +139,15 @@ impl Store {
 
     /// Cuts the groups with at least `heavy` rows, if they hold at least `worth` rows.
     pub(super) fn cut_heavy(&mut self, groups: usize, heavy: usize, worth: usize) -> Result<()> {
+        self.cut(groups, heavy, worth, false)
+    }
+
+    /// Cuts the groups with at least `heavy` rows, on all threads.
+    pub(super) fn cut_last(&mut self, groups: usize, heavy: usize) -> Result<()> {
+        self.cut(groups, heavy, 0, true)
+    }
+
+    fn cut(&mut self, groups: usize, heavy: usize, worth: usize, is_last: bool) -> Result<()> {
         let (level, cut) = (self.level(), self.level_cut());
         let task = |_, count| {
             if count >= heavy {
@@ -151,7 +160,7 @@ impl Store {
             groups,
             task: &task,
             worth,
-            is_last: false,
+            is_last,
         };
         for (group, digest) in self.reduce(&plan)?.digests {
             self.piles.add(group, Digest { level, ..digest });

@@ -128,6 +128,30 @@ impl Lists {
         (0..self.len()).map(|index| self.get(index))
     }
 
+    /// Drops the lists of the other sources.
+    pub(super) fn retain(&mut self, is_wanted: impl Fn(usize) -> bool) {
+        let mut kept = 0;
+        for index in 0..self.len() {
+            if !is_wanted(self.sources[index] as usize) {
+                continue;
+            }
+            self.sources[kept] = self.sources[index];
+            match &mut self.matches {
+                Matches::Ragged(lists) => lists.swap(kept, index),
+                Matches::Padded {
+                    width,
+                    counts,
+                    matches,
+                } => {
+                    counts[kept] = counts[index];
+                    matches.copy_within(index * *width..(index + 1) * *width, kept * *width);
+                }
+            }
+            kept += 1;
+        }
+        self.sources.truncate(kept);
+    }
+
     /// Puts each row before at most `others` of its neighbours.
     pub(super) fn add_selves(
         &mut self,

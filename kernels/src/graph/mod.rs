@@ -16,9 +16,9 @@ use std::ops::Range;
 pub use components::components;
 pub use lists::{List, Lists};
 
-use crate::Result;
 use crate::device::{Gpu, Job, Placement, Program};
 use crate::neighbors::{Group, Precision, Rows, Search};
+use crate::{Error, Result};
 use clusters::Clusters;
 use descent::Descent;
 use scan::{Subset, View, scan};
@@ -60,6 +60,23 @@ impl Algorithm {
             Self::Ivf => "ivf",
             Self::NnDescent => "nn_descent",
         }
+    }
+}
+
+/// One of `count` workers' part of some work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
+    /// This share's run of `rows`.
+    pub fn of(self, rows: &Range<usize>) -> Range<usize> {
+        let end = |shares| rows.start + rows.len() * shares / self.count;
+        end(self.index)..end(self.index + 1)
     }
 }
 
@@ -126,6 +143,29 @@ impl Graph {
         report: &mut Report,
         sink: Sink<'_>,
     ) -> Result<()> {
+        self.build_share(Share::WHOLE, job, rows, parts, report, sink)
+    }
+
+    /// Whether the graph can be built in shares. Descent needs every list to improve any.
+    pub fn divides(&self) -> bool {
+        self.algorithm != Algorithm::NnDescent
+    }
+
+    /// As [`Self::build`], but lists only a share of each part's rows.
+    pub fn build_share(
+        &self,
+        share: Share,
+        job: &Job,
+        rows: &Rows<'_>,
+        parts: &[Range<usize>],
+        report: &mut Report,
+        sink: Sink<'_>,
+    ) -> Result<()> {
+        if share != Share::WHOLE && !self.divides() {
+            return Err(Error::Invalid(
+                "NN-Descent cannot be divided among workers".into(),
+            ));
+        }
         self.search.check(rows.len())?;
         let metric = self.search.metric.simplest();
         let others = self.search.k - usize::from(self.include_self);
@@ -146,23 +186,40 @@ impl Graph {
         let is_free = matches!(self.algorithm, Algorithm::Auto | Algorithm::Exact)
             && search.precision == Precision::Auto;
         if is_free && let Some(forest) = Forest::plant(job, metric, rows, dim, parts)? {
-            report.by_tree += forest.len();
-            return forest.search(job, &search, &mut send);
+            // The tree has an order of its own, so all of it is searched.
+            return forest.search(job, &search, &mut |mut lists| {
+                if share != Share::WHOLE {
+                    let part = |row| &parts[parts.partition_point(|part| part.end <= row)];
+                    lists.retain(|row| share.of(part(row)).contains(&row));
+                }
+                report.by_tree += lists.len();
+                send(lists)
+            });
         }
 
         let mut groups = Vec::new();
         for part in parts {
+            let own = share.of(part);
+            if own.is_empty() {
+                continue;
+            }
             let ways = self.ways(job, &search, part.len(), dim);
             if !ways.is_empty() {
                 let valid = rows.slice(part.clone()).validate(metric, Some(dim))?;
                 let kept = part.clone().zip(valid).filter(|(_, valid)| *valid);
                 let subset = Subset::new(rows, kept.map(|(row, _)| row as u32).collect());
-                if self.try_ways(job, &search, &ways, &subset, report, &mut send)? {
+                let place = |row| {
+                    subset
+                        .numbers
+                        .partition_point(|&number| (number as usize) < row)
+                };
+                let sources = (&subset, place(own.start)..place(own.end));
+                if self.try_ways(job, &search, &ways, sources, report, &mut send)? {
                     continue;
                 }
             }
             groups.push(Group {
-                queries: part.clone(),
+                queries: own,
                 rows: part.clone(),
             });
         }
@@ -206,18 +263,20 @@ impl Graph {
         ways
     }
 
-    /// Lists valid rows by the first of `ways` that takes them on, if any does.
+    /// Lists the `sources` among valid rows by the first of `ways` that takes them on, if any does.
     fn try_ways(
         &self,
         job: &Job,
         search: &Search,
         ways: &[Way<'_>],
-        rows: &Subset<'_>,
+        (rows, sources): (&Subset<'_>, Range<usize>),
         report: &mut Report,
         sink: Sink<'_>,
     ) -> Result<bool> {
         for way in ways {
             match way {
+                // These list every row or none.
+                Way::Descent(_) | Way::Halved if sources.len() < rows.len() => {}
                 Way::Descent(descent) => {
                     if descent.suits(rows.len()) && descent.search(rows, report, sink)? {
                         return Ok(true);
@@ -225,7 +284,7 @@ impl Graph {
                 }
                 Way::Clusters => {
                     if let Some(clusters) = Clusters::fit(job, self, search, rows)? {
-                        return (clusters.search(job, 0..rows.len(), report, sink)).map(|()| true);
+                        return (clusters.search(job, sources, report, sink)).map(|()| true);
                     }
                 }
                 Way::Halved => {

@@ -8,6 +8,8 @@ mod progress;
 mod session;
 mod shell;
 mod slt;
+#[cfg(feature = "distributed")]
+mod worker;
 
 use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroUsize;
@@ -73,6 +75,16 @@ struct Args {
     #[arg(long, requires = "slt")]
     expect_gpu: bool,
 
+    /// Run other sessions' tasks, which arrive at HOST:PORT. A bare port listens on this host only
+    #[cfg(feature = "distributed")]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        group = "action",
+        conflicts_with = "workers"
+    )]
+    worker: Option<String>,
+
     /// Print the SQL reference as Markdown and exit
     #[arg(long, group = "action")]
     reference: bool,
@@ -100,6 +112,10 @@ fn main() -> ExitCode {
 async fn run(args: Args) -> Result<()> {
     if args.reference {
         return Ok(io::stdout().write_all(datafusion_cuda::sql_reference().as_bytes())?);
+    }
+    #[cfg(feature = "distributed")]
+    if let Some(address) = &args.worker {
+        return worker::run(&args.session.open().await?, address).await;
     }
     if !args.slt.is_empty() {
         return slt::run_files(&args.slt, &args.session, args.expect_gpu).await;

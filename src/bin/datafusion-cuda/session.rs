@@ -18,6 +18,11 @@ pub struct SessionArgs {
     /// Run the statements in this file first, printing nothing
     #[arg(short, long, value_name = "FILE")]
     rc: Vec<PathBuf>,
+
+    /// Spread queries over these workers
+    #[cfg(feature = "distributed")]
+    #[arg(long, value_name = "URL,...", value_delimiter = ',')]
+    workers: Vec<String>,
 }
 
 impl SessionArgs {
@@ -31,6 +36,10 @@ impl SessionArgs {
             SessionContext::new_with_config_rt(config, runtime.build_arc()?).enable_url_table();
         datafusion_cuda::register(&mut context)?;
         datafusion_cuda::files::add_text_formats(&context)?;
+        #[cfg(feature = "distributed")]
+        if !self.workers.is_empty() {
+            datafusion_cuda::distributed::use_workers(&mut context, &self.workers)?;
+        }
         for path in &self.rc {
             for statement in parse(&context, read_script(path)?.as_str())? {
                 plan(&context, statement).await?.collect().await?;

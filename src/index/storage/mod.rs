@@ -9,7 +9,7 @@
 
 mod commit;
 mod ipc;
-pub(super) mod manifest;
+pub(crate) mod manifest;
 mod sweep;
 
 use std::fmt::Display;

@@ -2,28 +2,37 @@
 
 use std::sync::Arc;
 
-use datafusion::common::not_impl_err;
-use datafusion::common::utils::take_function_args;
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::physical_plan::ExecutionPlan;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Base, Condition, KnnJoinExec, Spec};
 use crate::codec::{BoundExprs, Portable};
+use crate::index::IndexBase;
 
 impl Portable for KnnJoinExec {
-    type Spec = Spec;
+    type Spec = (Spec, Option<IndexBase>);
 
     fn spec(&self) -> Result<impl Serialize> {
-        match self.base {
-            Base::Plan(_) => Ok(&*self.spec),
-            Base::Index(_) => not_impl_err!("a search of an index cannot be serialised"),
-        }
+        let index = match &self.base {
+            Base::Plan(_) => None,
+            Base::Index(index) => Some(index),
+        };
+        Ok((&*self.spec, index))
     }
 
-    fn from_spec(spec: Spec, inputs: Vec<Arc<dyn ExecutionPlan>>) -> Result<Self> {
-        let [queries, base] = take_function_args(Self::static_name(), inputs)?;
-        Ok(Self::new(queries, Base::Plan(base), Arc::new(spec)))
+    fn from_spec(
+        (spec, index): Self::Spec,
+        mut inputs: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Self> {
+        let base = index
+            .map(Base::Index)
+            .or_else(|| inputs.pop().map(Base::Plan));
+        match (&inputs[..], base) {
+            ([queries], Some(base)) => Ok(Self::new(Arc::clone(queries), base, Arc::new(spec))),
+            _ => exec_err!("cannot decode a plan: a join lacks an input"),
+        }
     }
 }
 

@@ -8,6 +8,8 @@ pub(crate) mod finder;
 mod gather;
 mod join;
 mod plain;
+#[cfg(feature = "distributed")]
+mod shard;
 pub(crate) mod table;
 mod tally;
 
@@ -39,7 +41,7 @@ use tokio::sync::mpsc;
 use super::knn_join::NAME;
 use super::options::{describe, show};
 use crate::config::Settings;
-use crate::execution::{publish_stats, run_blocking};
+use crate::execution::{publish_stats, run_blocking, task_of};
 use crate::index::IndexBase;
 use join::Join;
 use table::{Table, view};
@@ -54,9 +56,9 @@ const MOST_CHUNK_BYTES: usize = 128 << 20;
 const WIDE_BATCHES: usize = 4;
 
 /// What a join does. The inputs are laid out as `KnnJoinOperation` says.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
-pub(super) struct Spec {
+pub(crate) struct Spec {
     pub function: Function,
     /// Its k may be 0.
     pub search: Search,
@@ -90,7 +92,7 @@ impl Spec {
 /// The function that errors name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
-pub(super) enum Function {
+pub(crate) enum Function {
     KnnJoin,
     AnnSearch,
 }
@@ -110,8 +112,8 @@ pub(super) fn sql_radius(radius: f64) -> f64 {
 }
 
 /// A predicate over some columns of the result.
-#[derive(Debug)]
-pub(super) struct Condition {
+#[derive(Debug, Clone)]
+pub(crate) struct Condition {
     pub predicate: Arc<dyn PhysicalExpr>,
     pub columns: Vec<usize>,
     pub schema: SchemaRef,
@@ -120,7 +122,7 @@ pub(super) struct Condition {
 /// Where the pairs rank that have no distance, because a vector is invalid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
-pub(super) enum NullDistances {
+pub(crate) enum NullDistances {
     Skip,
     First,
     Last,
@@ -134,7 +136,7 @@ pub(super) enum Base {
 
 /// One partition, since each search already uses every core, or the GPU.
 #[derive(Debug)]
-pub(super) struct KnnJoinExec {
+pub(crate) struct KnnJoinExec {
     queries: Arc<dyn ExecutionPlan>,
     base: Base,
     spec: Arc<Spec>,
@@ -143,7 +145,7 @@ pub(super) struct KnnJoinExec {
 }
 
 impl KnnJoinExec {
-    pub fn new(queries: Arc<dyn ExecutionPlan>, base: Base, spec: Arc<Spec>) -> Self {
+    pub(super) fn new(queries: Arc<dyn ExecutionPlan>, base: Base, spec: Arc<Spec>) -> Self {
         let (emission, boundedness) = match &base {
             Base::Plan(base) if base.boundedness().is_unbounded() => {
                 (EmissionType::Final, base.boundedness())
@@ -321,7 +323,7 @@ impl ExecutionPlan for KnnJoinExec {
                 });
             }
             Base::Index(base) => stream.spawn(async move {
-                let contents = Arc::clone(base.snapshot.contents().await?);
+                let contents = base.snapshot.contents_of(task_of(&context)).await?;
                 run_blocking(&join.job.clone(), move |_| {
                     join.run_on_index(&base, &contents, chunks)
                 })

@@ -5,6 +5,9 @@
 //! result then goes out once, as a state that the final aggregate only passes on. Other aggregates
 //! in the query go out as their usual partial states.
 //!
+//! As one of several tasks, it sees only some of each group's rows. Its partitions still meet, but then
+//! give out one ordinary state for each group.
+//!
 //! This operator cannot spill. When the memory pool refuses it, every partition gives out ordinary
 //! states instead, and leaves the rest of its input to DataFusion's own partial aggregate.
 
@@ -32,9 +35,10 @@ use parking_lot::Mutex;
 pub(super) use self::rule::UsePercentileExec;
 use self::run::Run;
 use self::shared_digest::SharedDigest;
+use crate::execution::task_of;
 
 #[derive(Debug)]
-pub(super) struct PercentileExec {
+pub(crate) struct PercentileExec {
     /// The partial aggregate that this replaces, and whose schema and properties it has.
     partial: Arc<AggregateExec>,
     digests: Arc<[SharedDigest]>,
@@ -53,12 +57,21 @@ impl PercentileExec {
         })
     }
 
-    fn join(&self, partition: usize) -> Result<Arc<Run>> {
+    /// The operator that was serialised as this partial aggregate.
+    #[cfg(feature = "distributed")]
+    pub fn in_place_of(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(match plan.downcast_ref::<AggregateExec>() {
+            Some(partial) if rule::can_replace(partial) => Arc::new(Self::new(partial.clone())?),
+            _ => plan,
+        })
+    }
+
+    fn join(&self, partition: usize, context: &Arc<TaskContext>) -> Result<Arc<Run>> {
         let (current, joined) = &mut *self.joining.lock();
         let run = match current.upgrade() {
             Some(run) if joined.get(partition) == Some(&false) => run,
             _ => {
-                let run = Arc::new(Run::new(self)?);
+                let run = Arc::new(Run::new(self, task_of(context).count)?);
                 (*current, *joined) = (Arc::downgrade(&run), vec![false; run.partitions]);
                 run
             }
@@ -170,7 +183,12 @@ impl ExecutionPlan for PercentileExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        partition::execute(self.join(partition)?, partition, context, &self.metrics)
+        partition::execute(
+            self.join(partition, &context)?,
+            partition,
+            context,
+            &self.metrics,
+        )
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

@@ -26,6 +26,8 @@ pub(super) struct Run {
     pub job: Job,
     pub numbering: Arc<Numbering>,
     pub rows_skipped: Count,
+    /// Whether no other process has rows of these groups.
+    sees_all_rows: bool,
     expected_rows: usize,
     starts_on_gpu: OnceCell<bool>,
     /// The collectors of the partitions that have read all their input.
@@ -44,21 +46,21 @@ enum Outcome {
 
 /// What a partition gets back from the meeting.
 pub(super) enum Verdict {
-    /// The results of each digest, over all partitions.
+    /// The results of each digest, or on a worker its states, over all partitions.
     Finished(Arc<[States]>),
     /// Its own collectors: another partition ran out of memory, and has given out its rows.
     Alone(Vec<Collector>),
 }
 
 impl Run {
-    pub fn new(exec: &PercentileExec) -> Result<Self> {
+    pub fn new(exec: &PercentileExec, tasks: usize) -> Result<Self> {
         let (partial, input) = (&exec.partial, exec.partial.input());
         let partitions = exec.properties().partitioning.partition_count();
         let statistics = StatisticsContext::new().compute(input.as_ref(), &StatisticsArgs::new());
         let expected_rows = statistics
             .ok()
             .and_then(|found| found.num_rows.get_value().copied())
-            .unwrap_or(0);
+            .map_or(0, |rows| rows.div_ceil(tasks));
         let has_others = partial
             .aggr_expr()
             .iter()
@@ -78,6 +80,7 @@ impl Run {
             job,
             numbering: Arc::new(Numbering::new(keys, partitions, expected_rows, has_others)?),
             rows_skipped: count("rows_skipped"),
+            sees_all_rows: tasks == 1,
             expected_rows,
             starts_on_gpu: OnceCell::new(),
             arrived: Mutex::new((0..partitions).map(|_| None).collect()),
@@ -190,6 +193,7 @@ impl Run {
             self.groups_on_gpu.clone(),
             self.groups_on_cpu.clone(),
         );
+        let sees_all_rows = self.sees_all_rows;
         let finish = move |_: &Job| {
             let mut everyone: Vec<_> = everyone.into_iter().map(Vec::into_iter).collect();
             let mut results = Vec::new();
@@ -198,6 +202,10 @@ impl Run {
                     .iter_mut()
                     .filter_map(Iterator::next)
                     .collect();
+                if !sees_all_rows {
+                    results.push(first.merge(others, groups).map_err(kernel_error)?);
+                    continue;
+                }
                 let finished = first.finish(others, groups).map_err(kernel_error)?;
                 on_gpu.add(finished.groups_on_gpu);
                 on_cpu.add(finished.groups_on_cpu);
