@@ -62,7 +62,7 @@ impl Piles {
                 let full = FAN_IN * patience * (level.centroids * spec.fineness(index)) as usize;
                 // Cuts near the ends fall on the same rows, so a full digest has a few knots fewer.
                 let is_full = level.knots >= full - full / (2 * FAN_IN);
-                if is_full && (level.digests.len() > 1 || index == fold::LEVEL) {
+                if is_full && level.digests.len() > usize::from(index != fold::LEVEL) {
                     let sources = std::mem::take(level).digests;
                     self.bytes -= sources.iter().map(bytes_of).sum::<usize>();
                     let above = index.saturating_add(1);
