@@ -138,7 +138,7 @@ class Bench:
         return [runner.run(sql) for _ in range(runs)]
 
     def peaks(self, device: str, sql: str) -> tuple[int, int]:
-        """The bytes that a statement adds at most, on the host and the GPU, in the checked shell."""
+        """The most bytes that a statement adds on the host and the GPU, in the checked shell."""
         shell = self._checked
         shell.set(settings(device, "auto"))
         used, resident = int(shell.status()["session_memory_used"]), shell.restart_host_peak()

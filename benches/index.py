@@ -100,7 +100,7 @@ class Index:
         print(f"N14-{self.data.name}, in ms (gpu 0.2 over stock):")
         for name, query in forms.items():
             cells = []
-            for engine in (engine for engine in bench.engines if engine != "duckdb"):
+            for engine in (engine for engine in bench.engines if engine in (*DEVICES, "stock")):
                 ours = f"SELECT id, rank, distance FROM ann_search({table}, v, {query})"
                 sql = stock.format(query) if engine == "stock" else ours
                 seconds = statistics.median(bench.times(engine, sql, SESSION_QUERIES))
@@ -140,8 +140,9 @@ class Index:
             resident = bench.answer(device, sizes)[0][0].as_py()
             bench.peaks(device, "DROP TABLE built")
             print(
-                f"N7-{self.data.name} on {device}: {seconds * 1e3:.0f} ms ({self.target('N7')}); peaks of"
-                f" {host / MB:.0f} MB on the host and {gpu / MB:.0f} on the GPU, where {resident / MB:.0f} stay"
+                f"N7-{self.data.name} on {device}: {seconds * 1e3:.0f} ms ({self.target('N7')});"
+                f" peaks of {host / MB:.0f} MB on the host and {gpu / MB:.0f} on the GPU,"
+                f" where {resident / MB:.0f} stay"
             )
 
     def time_sessions(self, bench: Bench) -> None:
@@ -156,13 +157,13 @@ class Index:
             start, script = bench.folder / "start.sql", bench.folder / "searches.sql"
             start.write_text(f"SET cuda.device = '{device}'; {opening}; {searches[0]}")
             script.write_text(";".join(searches))
-            flags = ["--sessions", str(SESSIONS), "--format", "timing", "--rc", start, "-f", script]
+            flags = [f"--sessions={SESSIONS}", "--format=timing", f"--rc={start}", f"-f={script}"]
             output = subprocess.check_output([bench.options.shell, *flags], text=True)
             rows, times = np.loadtxt(output.splitlines(), unpack=True)
             require(np.array_equal(rows, [10] * SESSIONS * len(searches)), "matches are missing")
             median, slow = np.quantile(times * 1e3, [0.5, 0.99])
             print(
-                f"  {SESSIONS} sessions on {device}: {SESSIONS / times.mean():.0f} queries a second;"
+                f"  {SESSIONS} on {device}: {SESSIONS / times.mean():.0f} queries a second;"
                 f" median {median:.2f} ms, p99 {slow:.2f} ms"
             )
 
@@ -176,9 +177,10 @@ def jobs(options: Options) -> Iterator[Job | Report]:
         yield index.job("N8", 10, 0.95)
         yield index.job("N10", 10, 0.99)
         yield index.job("N11", 1000, 0.95)
-        yield index.job("N11a", 1000, 0.95, ", algorithm => 'cagra'")
         yield index.job("N12", 10, 0.95, where="id % 100 = 0")
         for recall in CURVE:
             yield index.job(f"recall-{recall}", 10, recall)
         yield Report(f"N14-{name}", index.data.tables(), index.time_one_query)
+        # This gives the index a graph, so it comes after the searches that have none.
+        yield index.job("N11a", 1000, 0.95, ", algorithm => 'cagra'")
         yield Report(f"sessions-{name}", index.data.tables(), index.time_sessions)

@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::Session;
+use datafusion::catalog::{DynamicFileCatalog, Session, TableProvider, UrlTableFactory};
 use datafusion::common::{GetExt, Statistics};
+use datafusion::datasource::dynamic_file::DynamicListTableFactory;
 use datafusion::datasource::file_format::csv::CsvFormatFactory;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::datasource::file_format::json::JsonFormatFactory;
@@ -23,6 +24,30 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
 
 const SAMPLE: &str = "format.schema_infer_max_rec";
+
+/// As [`SessionContext::enable_url_table`], by which a path in `FROM` reads a file.
+pub fn enable_paths(context: SessionContext) -> SessionContext {
+    let paths = Arc::new(Paths(DynamicListTableFactory::default()));
+    let catalogs =
+        DynamicFileCatalog::new(Arc::clone(context.state().catalog_list()), paths.clone());
+    context.register_catalog_list(Arc::new(catalogs));
+    paths.0.session_store().with_state(context.state_weak_ref());
+    context
+}
+
+/// DataFusion looks for a file with the name of each table function, which takes longer than a search.
+#[derive(Debug)]
+struct Paths(DynamicListTableFactory);
+
+#[async_trait]
+impl UrlTableFactory for Paths {
+    async fn try_new(&self, url: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        match url {
+            "ann_search" | "knn_join" => Ok(None),
+            _ => self.0.try_new(url).await,
+        }
+    }
+}
 
 /// Adds the extensions `.tsv`, `.jsonl` and `.ndjson`, and has the types of a text file inferred from
 /// all of its rows where a sample could lose values. The option `schema_infer_max_rec` overrules that.

@@ -43,8 +43,10 @@ impl Context {
         if let Some(limit) = memory_limit {
             runtime = runtime.with_memory_limit(parse_size(limit)?, 1.0);
         }
-        let mut context =
-            SessionContext::new_with_config_rt(config, runtime.build_arc()?).enable_url_table();
+        let mut context = files::enable_paths(SessionContext::new_with_config_rt(
+            config,
+            runtime.build_arc()?,
+        ));
         datafusion_cuda::register(&mut context)?;
         files::add_text_formats(&context)?;
         Ok(Self(context))

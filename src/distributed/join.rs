@@ -69,7 +69,11 @@ pub(super) fn task_count(plan: &Plan, cluster: &Cluster) -> Option<TaskCount> {
 
 fn on_shards(join: &KnnJoinExec, cluster: &Cluster) -> Result<Plan> {
     let query_column = join.query_columns();
-    let queries = NumberExec::new(Arc::clone(join.children()[0]), query_column);
+    let mut queries = Arc::clone(join.children()[0]);
+    if queries.properties().partitioning.partition_count() > 1 {
+        queries = Arc::new(CoalescePartitionsExec::new(queries));
+    }
+    let queries = NumberExec::new(queries, query_column);
     let shard = join.shard(broadcast(Arc::new(queries)))?;
     // Matches that tie on all else keep the order of their shards, and their order within one.
     let arrival = shard.plan.schema().fields().len();

@@ -276,29 +276,35 @@ impl fmt::Display for Argument {
     }
 }
 
-/// The value of a list of plain numbers that are not all whole. DataFusion takes longer to fold such a
+/// The value of a list of plain numbers that are not all integers. DataFusion takes longer to fold such a
 /// list into a constant than an index takes to answer it.
 fn float_list(argument: &ast::Expr) -> Option<Expr> {
-    fn number(item: &ast::Expr) -> Option<f64> {
+    fn number(item: &ast::Expr) -> Option<(f64, &str)> {
         match item {
             ast::Expr::Value(ast::ValueWithSpan {
                 value: Value::Number(digits, _),
                 ..
-            }) => digits.parse().ok(),
+            }) => Some((1.0, digits)),
             ast::Expr::UnaryOp {
                 op: ast::UnaryOperator::Minus,
                 expr,
-            } => number(expr).map(|value| -value),
+            } => number(expr).map(|(sign, digits)| (-sign, digits)),
             _ => None,
         }
     }
     let ast::Expr::Array(list) = argument else {
         return None;
     };
-    let values: Vec<f64> = list.elem.iter().map(number).collect::<Option<_>>()?;
-    let is_float = values.iter().any(|value| value.fract() != 0.0);
+    let numbers: Vec<_> = list.elem.iter().map(number).collect::<Option<_>>()?;
+    numbers
+        .iter()
+        .find(|(_, digits)| digits.contains(['.', 'e', 'E']))?;
+    let parse = |(sign, digits): (f64, &str)| Some(sign * digits.parse::<f64>().ok()?);
+    let values: Vec<_> = numbers.into_iter().map(parse).collect::<Option<_>>()?;
     let values = Arc::new(Float64Array::from(values));
-    is_float.then(|| lit(SingleRowListArrayBuilder::new(values).build_list_scalar()))
+    Some(lit(
+        SingleRowListArrayBuilder::new(values).build_list_scalar()
+    ))
 }
 
 /// An identifier, or a string that stands for one.

@@ -171,7 +171,19 @@ impl UserDefinedLogicalNodeCore for Node {
             inputs.clone_from(&self.inputs);
         }
         let options = self.options.with_expressions(exprs);
-        Self::new(Arc::clone(&self.operation), inputs, options, filters)
+        // The optimizer comes here for each of its rules, and few of them change an input's columns.
+        let is_same =
+            |(new, old): (&LogicalPlan, &LogicalPlan)| Arc::ptr_eq(new.schema(), old.schema());
+        if !inputs.iter().zip(&self.inputs).all(is_same) {
+            return Self::new(Arc::clone(&self.operation), inputs, options, filters);
+        }
+        Ok(Self {
+            operation: Arc::clone(&self.operation),
+            schema: Arc::clone(&self.schema),
+            inputs,
+            options,
+            filters,
+        })
     }
 
     fn necessary_children_exprs(&self, outputs: &[usize]) -> Option<Vec<Vec<usize>>> {

@@ -128,10 +128,15 @@ impl Options {
         if has_parameter(&expr) {
             return plan_err!("{function} needs {name}, but no value was given for {expr}");
         }
-        let simplifier = ExprSimplifier::new(SimplifyContext::default());
-        let Expr::Literal(value, _) =
-            simplifier.simplify(simplifier.coerce(expr.clone(), &DFSchema::empty())?)?
-        else {
+        let fold = |expr| {
+            let simplifier = ExprSimplifier::new(SimplifyContext::default());
+            simplifier.simplify(simplifier.coerce(expr, &DFSchema::empty())?)
+        };
+        let folded = match expr.clone() {
+            literal @ Expr::Literal(..) => literal,
+            other => fold(other)?,
+        };
+        let Expr::Literal(value, _) = folded else {
             return plan_err!(
                 "{function} needs a constant or a parameter as {name}, but got {expr}"
             );

@@ -32,8 +32,10 @@ impl SessionArgs {
         if let Some(limit) = self.memory_limit {
             runtime = runtime.with_memory_limit(limit, 1.0);
         }
-        let mut context =
-            SessionContext::new_with_config_rt(config, runtime.build_arc()?).enable_url_table();
+        let mut context = datafusion_cuda::files::enable_paths(SessionContext::new_with_config_rt(
+            config,
+            runtime.build_arc()?,
+        ));
         datafusion_cuda::register(&mut context)?;
         datafusion_cuda::files::add_text_formats(&context)?;
         #[cfg(feature = "distributed")]

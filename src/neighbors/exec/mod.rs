@@ -13,6 +13,7 @@ mod shard;
 pub(crate) mod table;
 mod tally;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
@@ -25,17 +26,19 @@ use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
+use datafusion::physical_plan::common::spawn_buffered;
 use datafusion::physical_plan::execution_plan::EmissionType;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::statistics::{StatisticsArgs, StatisticsContext};
-use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
     InputDistributionRequirements, Partitioning, PlanProperties, execute_stream_partitioned,
 };
 use datafusion_cuda_kernels::index::{Algorithm, Request};
 use datafusion_cuda_kernels::neighbors::Search;
-use futures::TryStreamExt;
+use futures::future::{ready, try_join};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
 use super::knn_join::NAME;
@@ -226,8 +229,13 @@ impl ExecutionPlan for KnnJoinExec {
     }
 
     /// The base's partitions are read apart and joined in their order, so that ties fall alike every time.
+    /// An approximate search is calibrated on each chunk, so it reads its queries in a set order too.
     fn input_distribution_requirements(&self) -> InputDistributionRequirements {
-        let mut distributions = vec![Distribution::SinglePartition];
+        let is_exact = self.spec.algorithm == Algorithm::Exact;
+        let mut distributions = match is_exact || self.queries.boundedness().is_unbounded() {
+            true => vec![Distribution::SinglePartition],
+            false => Vec::new(),
+        };
         distributions.resize(self.children().len(), Distribution::UnspecifiedDistribution);
         InputDistributionRequirements::new(distributions)
     }
@@ -275,7 +283,7 @@ impl ExecutionPlan for KnnJoinExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let queries = self.queries.execute(partition, Arc::clone(&context))?;
+        let queries = execute_stream_partitioned(Arc::clone(&self.queries), Arc::clone(&context))?;
         let is_narrow = self
             .schema()
             .fields()
@@ -286,13 +294,13 @@ impl ExecutionPlan for KnnJoinExec {
         } else {
             WIDE_BATCHES
         };
-        let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), wave);
+        let (output, mut batches) = mpsc::channel(wave);
         let join = Join {
             spec: Arc::clone(&self.spec),
             job: self.spec.settings.job(),
             batch_size: context.session_config().batch_size(),
             wave,
-            output: stream.tx(),
+            output,
             baseline: BaselineMetrics::new(&self.metrics, partition),
             tally: Tally::new(&self.metrics),
             reservation: MemoryConsumer::new(self.name()).register(context.memory_pool()),
@@ -301,49 +309,68 @@ impl ExecutionPlan for KnnJoinExec {
 
         let (sender, chunks) = mpsc::channel(1);
         let is_unbounded = self.queries.boundedness().is_unbounded();
-        stream.spawn(send_chunks(
-            queries,
-            Arc::clone(&self.spec),
-            is_unbounded,
-            sender,
-        ));
-        match self.base.clone() {
+        let read = send_chunks(queries, Arc::clone(&self.spec), is_unbounded, sender);
+        let search = match self.base.clone() {
             Base::Plan(base) => {
                 let (base, expected) = (
                     execute_stream_partitioned(base, context)?,
                     self.expected_queries()?,
                 );
-                stream.spawn(async move {
+                async move {
                     let base =
                         Table::collect(base, join.spec.search.metric, &join.reservation).await?;
                     run_blocking(&join.job.clone(), move |_| {
                         join.run_on_table(base, expected, chunks)
                     })
                     .await
-                });
+                }
+                .boxed()
             }
-            Base::Index(base) => stream.spawn(async move {
+            Base::Index(base) => async move {
                 let contents = base.snapshot.contents_of(task_of(&context)).await?;
                 run_blocking(&join.job.clone(), move |_| {
                     join.run_on_index(&base, &contents, chunks)
                 })
                 .await
-            }),
-        }
-        Ok(stream.build())
+            }
+            .boxed(),
+        };
+        // The consumer's own task drives both, since waking another takes as long as a small search.
+        let failure = stream::once(try_join(read, search))
+            .filter_map(|outcome| ready(outcome.err().map(Err)));
+        let batches = stream::select(
+            failure,
+            stream::poll_fn(move |task| batches.poll_recv(task)),
+        );
+        Ok(Box::pin(RecordBatchStreamAdapter::new(
+            self.schema(),
+            batches,
+        )))
     }
 }
 
-/// An unbounded input may pause for any time, so each of its batches is a chunk.
+/// Takes a batch from each partition in turn. An unbounded input may pause for any time, so each of its
+/// batches is a chunk.
 async fn send_chunks(
-    mut queries: SendableRecordBatchStream,
+    partitions: Vec<SendableRecordBatchStream>,
     spec: Arc<Spec>,
     is_unbounded: bool,
     sender: mpsc::Sender<Table>,
 ) -> Result<()> {
+    let mut partitions = VecDeque::from(partitions);
+    if partitions.len() > 1 {
+        partitions = partitions
+            .into_iter()
+            .map(|partition| spawn_buffered(partition, 1))
+            .collect();
+    }
     let mut rows = FIRST_CHUNK_ROWS;
     let mut chunk = Table::default();
-    while let Some(batch) = queries.try_next().await? {
+    while let Some(mut partition) = partitions.pop_front() {
+        let Some(batch) = partition.try_next().await? else {
+            continue;
+        };
+        partitions.push_back(partition);
         chunk.push(view(batch, spec.search.metric)?);
         if is_unbounded || chunk.len() >= rows || chunk.vector_bytes() >= MOST_CHUNK_BYTES {
             rows = MOST_CHUNK_ROWS.min(2 * rows);
@@ -352,7 +379,7 @@ async fn send_chunks(
             }
         }
     }
-    // If the join has ended, its own task says why.
+    // If the join has ended, it says why.
     sender.send(chunk).await.ok();
     Ok(())
 }
