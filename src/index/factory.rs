@@ -272,18 +272,14 @@ async fn source(session: &dyn Session, from: &str) -> Result<LogicalPlan> {
         return not_impl_err!("{FORMAT} can read 'from' only in a SessionContext");
     };
     let parsed = state.sql_to_statement(from, &state.config_options().sql_parser.dialect);
-    match parsed {
-        Ok(Statement::Statement(statement)) if matches!(*statement, ast::Statement::Query(_)) => {
-            let plan = state
-                .statement_to_plan(Statement::Statement(statement))
-                .await?;
-            let read_only = SQLOptions::new()
-                .with_allow_ddl(false)
-                .with_allow_dml(false);
-            return read_only.verify_plan(&plan).map(|()| plan);
-        }
-        Ok(_) => return plan_err!("{FORMAT} needs a table or a query as 'from', but got: {from}"),
-        Err(_) => {}
+    if let Ok(Statement::Statement(statement)) = &parsed
+        && let ast::Statement::Query(_) = **statement
+    {
+        let plan = state.statement_to_plan(parsed?).await?;
+        let read_only = SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false);
+        return read_only.verify_plan(&plan).map(|()| plan);
     }
     for name in [TableReference::parse_str(from), TableReference::bare(from)] {
         if let Ok(schema) = state.schema_for_ref(name.clone())
@@ -293,6 +289,7 @@ async fn source(session: &dyn Session, from: &str) -> Result<LogicalPlan> {
         }
     }
     match parsed {
+        Ok(_) => plan_err!("{FORMAT} needs a table or a query as 'from', but got: {from}"),
         Err(error) if from.contains(char::is_whitespace) => {
             Err(error.context("'from' is neither a table nor a query"))
         }
