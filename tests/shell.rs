@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
         one_header_for_many_batches,
     );
     suite.test("shell::saved_on_windows", saved_on_windows);
+    suite.test("shell::a_long_expression", a_long_expression);
     suite.test("shell::maxrows", maxrows);
     suite.test("shell::quiet", quiet);
     suite.test("shell::scripts_and_files", scripts_and_files);
@@ -277,5 +278,11 @@ async fn slt_failures() -> Result {
     let mut idle = shell(&["--expect-gpu", "--slt", "right.slt"]);
     let text = assert_fails(idle.current_dir(&folder), "1 of 1 files failed")?;
     assert!(text.contains("no kernel was launched"), "{text}");
+    Ok(())
+}
+
+async fn a_long_expression() -> Result {
+    let sql = format!("SELECT {} 0 AS n", "1 + ".repeat(3_000));
+    assert_eq!(printed("csv", &sql)?, "n\n3000\n");
     Ok(())
 }

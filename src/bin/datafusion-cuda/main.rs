@@ -90,15 +90,16 @@ struct Args {
     reference: bool,
 }
 
+/// DataFusion recurses once for each term of an expression. Only the pages that are used count.
+const STACK_BYTES: usize = 128 << 20;
+
 fn main() -> ExitCode {
-    let outcome = tokio::runtime::Runtime::new()
-        .map_err(DataFusionError::from)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(run(Args::parse()));
-            // Work that a failed statement left behind must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        });
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+    let outcome = match thread.spawn(run_to_the_end).map(|thread| thread.join()) {
+        Ok(Ok(outcome)) => outcome,
+        Ok(Err(panic)) => std::panic::resume_unwind(panic),
+        Err(error) => Err(error.into()),
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
@@ -107,6 +108,17 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn run_to_the_end() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .build()?;
+    let outcome = runtime.block_on(run(Args::parse()));
+    // Work that a failed statement left behind must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }
 
 async fn run(args: Args) -> Result<()> {
