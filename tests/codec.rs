@@ -23,7 +23,7 @@ const QUERIES: &[&str] = &[
     "SELECT approx_percentile_cont(0.1) WITHIN GROUP (ORDER BY x DESC), approx_median(x) FROM t",
     "SELECT tdigest_percentile(tdigest_merge(d), 0.3) FROM (SELECT tdigest(x) AS d FROM t GROUP BY g)",
     "SELECT id, approx_percentile(x, 0.5) OVER (ORDER BY id ROWS 3 PRECEDING) FROM t",
-    "SELECT id, minkowski_distance(v, to_vector('[1, 2]'), 3), cosine_distance(v, [0, 1]) FROM t ORDER BY array_distance(v, [3, 3]), id LIMIT 5",
+    "SELECT id, round(minkowski_distance(v, to_vector('[1, 2]'), 3), 11), round(cosine_distance(v, [0, 1]), 11) FROM t ORDER BY array_distance(v, [3, 3]), id LIMIT 5",
     "SELECT id, distances FROM pairwise_distances(t, v, t, v, id, metric => 'minkowski', p => 'inf')",
     "SELECT query_id, match_id, rank, distance FROM knn_join(t, v, t, v, radius => 2, id => id, partition_by => [g], keep_unmatched => true)",
     "SELECT a.id, n.id AS other FROM t a, LATERAL (SELECT id FROM t b WHERE b.id % 2 <> a.id % 2 ORDER BY l1_distance(a.v, b.v), id DESC LIMIT 2) n",

@@ -91,9 +91,10 @@ const SPREAD: &[(&str, &str)] = &[
         "gbdt_predict",
         "SELECT id, gbdt_predict((SELECT gbdt_train(x, [id], {num_iterations: 3}) FROM docs), [id]) FROM docs",
     ),
+    // The devices round cells differently, but each of these squares is a whole number of quarters.
     (
         "DataSourceExec",
-        "SELECT id, distances[5] FROM pairwise_distances(docs, v, asked, v, id)",
+        "SELECT id, round(4 * distances[5] * distances[5]) FROM pairwise_distances(docs, v, asked, v, id)",
     ),
     (
         "DataSourceExec",
