@@ -19,6 +19,7 @@ mod run;
 mod shared_digest;
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use datafusion::common::Statistics;
@@ -80,6 +81,7 @@ impl PercentileExec {
             .get_mut(partition)
             .into_iter()
             .for_each(|joined| *joined = true);
+        run.joined.fetch_add(1, Relaxed);
         Ok(run)
     }
 }

@@ -7,7 +7,7 @@ use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::aggregates::AggregateMode;
 use datafusion::physical_plan::metrics::{
@@ -127,11 +127,19 @@ impl Partition {
                 .try_for_each(Collector::seal)
                 .map_err(kernel_error)?;
         }
+        // Waking every partition again is a tenth of a small query. One that has no groups to give
+        // out need stay only in case the pool runs out, and it must take its rows back.
+        let may_leave = !run.is_grouped()
+            && self.others.is_empty()
+            && matches!(context.memory_pool().memory_limit(), MemoryLimit::Infinite);
         match run
-            .meet(self.index, std::mem::take(&mut self.collectors))
+            .meet(self.index, std::mem::take(&mut self.collectors), may_leave)
             .await?
         {
-            Verdict::Finished(results) => self.output(&results, true, batch_size),
+            Verdict::Finished { results, is_last } => {
+                self.output(&results, true, is_last, batch_size)
+            }
+            Verdict::Excused => Ok(stream::empty().boxed()),
             Verdict::Alone(collectors) => {
                 self.collectors = collectors;
                 self.give_up(batch_size).await
@@ -203,14 +211,16 @@ impl Partition {
         let states = self
             .map_collectors(move |collector| collector.into_states(groups))
             .await?;
-        self.output(&states, false, batch_size)
+        self.output(&states, false, true, batch_size)
     }
 
-    /// If the states are `shared` by all partitions, each group's must go out only once.
+    /// If the states are `shared` by all partitions, each group's must go out only once. Without keys,
+    /// that is from the partition that `has_total`.
     fn output(
         self,
         states: &[States],
         shared: bool,
+        has_total: bool,
         batch_size: usize,
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
         let (_timer, run) = (self.compute.timer(), &self.run);
@@ -227,7 +237,7 @@ impl Partition {
             Some(keys) => keys.into_groups(!shared)?,
             None => Some(Groups {
                 keys: vec![],
-                ids: vec![(!shared || self.index == 0).then_some(0)],
+                ids: vec![has_total.then_some(0)],
             }),
         };
         let mut others = Vec::new();

@@ -1,6 +1,7 @@
 //! One execution of the operator: what its partitions share, and where they meet.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::ExecutionPlan;
@@ -30,6 +31,8 @@ pub(super) struct Run {
     sees_all_rows: bool,
     expected_rows: usize,
     starts_on_gpu: OnceCell<bool>,
+    /// The partitions that have taken hold of this.
+    pub joined: AtomicUsize,
     /// The collectors of the partitions that have read all their input.
     arrived: Mutex<Vec<Option<Vec<Collector>>>>,
     outcome: watch::Sender<Option<Outcome>>,
@@ -46,8 +49,14 @@ enum Outcome {
 
 /// What a partition gets back from the meeting.
 pub(super) enum Verdict {
-    /// The results of each digest, or on a worker its states, over all partitions.
-    Finished(Arc<[States]>),
+    /// The results of each digest, or on a worker its states, over all partitions. One partition
+    /// is told that it came last.
+    Finished {
+        results: Arc<[States]>,
+        is_last: bool,
+    },
+    /// Nothing: it had no need to wait.
+    Excused,
     /// Its own collectors: another partition ran out of memory, and has given out its rows.
     Alone(Vec<Collector>),
 }
@@ -83,6 +92,7 @@ impl Run {
             sees_all_rows: tasks == 1,
             expected_rows,
             starts_on_gpu: OnceCell::new(),
+            joined: AtomicUsize::new(0),
             arrived: Mutex::new((0..partitions).map(|_| None).collect()),
             outcome: watch::Sender::new(None),
             groups_on_gpu: count("groups_on_gpu"),
@@ -160,16 +170,25 @@ impl Run {
         DataFusionError::Shared(error)
     }
 
-    /// Waits for the other partitions. The last to come finishes the digests for all.
-    pub async fn meet(&self, partition: usize, collectors: Vec<Collector>) -> Result<Verdict> {
+    /// Waits for the other partitions, unless this one `may_leave`. The last to come finishes the digests for all.
+    pub async fn meet(
+        &self,
+        partition: usize,
+        collectors: Vec<Collector>,
+        may_leave: bool,
+    ) -> Result<Verdict> {
         let everyone = {
             let mut arrived = self.arrived.lock();
             arrived[partition] = Some(collectors);
             let is_last = arrived.iter().all(Option::is_some);
             is_last.then(|| arrived.iter_mut().filter_map(Option::take).collect())
         };
+        let is_last = everyone.is_some();
         if let Some(everyone) = everyone {
             self.decide(Outcome::Finished(self.finish(everyone).await?));
+        } else if may_leave && self.joined.load(Relaxed) == self.partitions {
+            // Those that are still reading keep the collectors alive.
+            return Ok(Verdict::Excused);
         }
         let mut outcome = self.outcome.subscribe();
         let outcome = outcome
@@ -178,7 +197,7 @@ impl Run {
             .ok()
             .and_then(|outcome| outcome.clone());
         match outcome {
-            Some(Outcome::Finished(results)) => Ok(Verdict::Finished(results)),
+            Some(Outcome::Finished(results)) => Ok(Verdict::Finished { results, is_last }),
             Some(Outcome::Failed(error)) => Err(DataFusionError::Shared(error)),
             _ => Ok(Verdict::Alone(
                 self.arrived.lock()[partition].take().unwrap_or_default(),
