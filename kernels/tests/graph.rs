@@ -30,6 +30,10 @@ pub fn add(suite: &mut Suite) {
         clusters_with_a_long_tail,
     );
     suite.on_both("graph::components_of_crowds", components_of_crowds);
+    suite.on_both(
+        "graph::clusters_under_a_wide_radius",
+        clusters_under_a_wide_radius,
+    );
     suite.on_gpu("graph::each_pair_once", each_pair_once);
     suite.on_both("graph::a_small_memory_limit", a_small_memory_limit);
 }
@@ -368,6 +372,35 @@ fn clusters_are_chosen_if_they_pay(job: &Job) {
     assert!(matches!(stopped, Err(Error::Cancelled)));
 }
 
+/// Rows with thousands of matches are left to the exact scan.
+fn clusters_under_a_wide_radius(job: &Job) {
+    let place = |row: usize| {
+        if row < 2600 {
+            row as f64 * 1e-4
+        } else {
+            row as f64
+        }
+    };
+    let values = Vec::from_iter((0..4000).flat_map(|row| [place(row), 0.0]));
+    let rows = dense(&values, 2);
+    let search = Search {
+        radius: 1.5,
+        ..Search::nearest(Metric::L2, usize::MAX)
+    };
+    let graph = Graph {
+        recall: 0.95,
+        algorithm: Algorithm::Ivf,
+        ..Graph::exact(search)
+    };
+    let (found, report) = build(job, &graph, &rows, &whole(&rows));
+    assert!(
+        report.by_scan > 2000 && report.by_clusters >= 1400,
+        "{report:?}"
+    );
+    let edges: usize = found[..2600].iter().flatten().map(Vec::len).sum();
+    assert!(edges as f64 >= 0.95 * 2600.0 * 2599.0, "{edges}");
+}
+
 /// Each row's lowest connected row, by flooding.
 fn flood(search: &Search, rows: &Rows<'_>, parts: &[Range<usize>]) -> Vec<u32> {
     let within = |a, b| {
@@ -396,6 +429,9 @@ fn components_of_crowds(job: &Job) {
     for (dim, metric, radius) in [
         (2, Metric::L2, 1.1),
         (6, Metric::L2, 1.1),
+        (2, Metric::SquaredL2, 1.2),
+        (2, Metric::Cosine, 0.0005),
+        (6, Metric::BrayCurtis, 0.03),
         (6, Metric::Kl, 0.004),
     ] {
         let (mut points, mut place) = (Vec::new(), 1.0);

@@ -9,7 +9,7 @@ use crate::primitives::buckets::offsets_of;
 use crate::primitives::distribute::{scatter, tally};
 use crate::primitives::prefetch;
 
-/// A histogram task adds its gradients above this many bits of count, in one word.
+/// A histogram task counts its rows in this many low bits of a word, below a sum.
 pub(super) const COUNT_BITS: u32 = 21;
 /// Rows are fetched this far ahead of their use.
 const LOOKAHEAD: usize = 32;
@@ -204,8 +204,8 @@ fn quantise(units: Units, slopes: &[[f32; 2]], entries: &mut [[i32; 2]]) {
     }
 }
 
-/// Sums a pair's listed rows into a cell for each bin of `lanes` features. A cell's first word
-/// holds the gradient above the count. With one word, hessians are neither loaded nor added.
+/// Sums a pair's listed rows into a cell for each bin of `lanes` features. The count lies below
+/// the hessian, and the gradient has a second word. With one word, the gradient takes the hessian's place.
 #[multiversion::multiversion(targets("x86_64+avx2+bmi2"))]
 pub(super) fn accumulate<const WORDS: usize>(
     chunks: &[Chunk],
@@ -260,8 +260,8 @@ impl<const WORDS: usize> Stage<WORDS> {
         for (bins, four) in self.bins.iter_mut().zip(row.0.as_chunks::<4>().0) {
             bins[index] = u32::from_le_bytes(*four);
         }
-        self.amounts[index] = [i64::from(slopes[1]); WORDS];
-        self.amounts[index][0] = (i64::from(slopes[0]) << COUNT_BITS) + 1;
+        self.amounts[index] = [i64::from(slopes[0]); WORDS];
+        self.amounts[index][0] = (i64::from(slopes[WORDS - 1]) << COUNT_BITS) + 1;
     }
 
     #[inline(always)]

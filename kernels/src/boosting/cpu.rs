@@ -127,7 +127,7 @@ impl<'a> CpuLearner<'a> {
                     .iter()
                     .flat_map(|feature| &feature[..width])
                     .map(|cell| (unpack(cell[0]), cell[1]));
-                add(&mut cells.map(|((count, gradient), hessian)| Sums {
+                add(&mut cells.map(|((count, hessian), gradient)| Sums {
                     count,
                     gradient,
                     hessian,
@@ -177,6 +177,7 @@ impl Learner for CpuLearner<'_> {
                     .iter()
                     .map(|chunk| &chunk[class])
                     .fold([0.0; 2], widen),
+                self.problem.is_fine,
             )
         };
         self.units = (0..options.num_class).map(units).collect();

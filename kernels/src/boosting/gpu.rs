@@ -219,7 +219,7 @@ impl<'a> GpuLearner<'a> {
                 pairs()?,
             ],
             histograms: [histograms(0)?, histograms(1)?],
-            candidates: stream.alloc(problem.level_nodes(depth - 1) * features)?,
+            candidates: stream.zeros(problem.level_nodes(depth - 1) * features)?,
             trees: stream
                 .zeros(TREES_PER_FETCH.min(options.num_iterations * classes) * tree_nodes)?,
             tree_nodes,

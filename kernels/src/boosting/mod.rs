@@ -20,8 +20,9 @@ mod tree;
 mod write;
 
 pub use forest::{Forest, Scorer};
+pub use loss::Objective;
 pub use model::{Feature, Link, Model, Rule, Split, Summary, Tree};
-pub use options::{Form, Objective, Options};
+pub use options::{Form, Options};
 pub use table::Table;
 pub use train::{Training, progress, train};
 

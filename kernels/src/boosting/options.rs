@@ -3,14 +3,8 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use super::{Link, Objective};
 use crate::{Error, Result};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Objective {
-    Regression,
-    Binary,
-    Multiclass,
-}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Options {
@@ -57,16 +51,6 @@ impl Default for Options {
     }
 }
 
-impl Objective {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Regression => "regression",
-            Self::Binary => "binary",
-            Self::Multiclass => "multiclass",
-        }
-    }
-}
-
 impl Options {
     /// The defaults, changed by each name and the text of its value.
     pub fn parse<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
@@ -75,7 +59,7 @@ impl Options {
             options.set(name, text)?;
         }
         match (
-            options.objective == Objective::Multiclass,
+            options.objective.link() == Link::Softmax,
             options.num_class > 1,
         ) {
             (true, false) => Err(Error::Invalid(
@@ -143,15 +127,11 @@ impl Options {
         };
         match name {
             "objective" => {
-                let mut all = [
-                    Objective::Regression,
-                    Objective::Binary,
-                    Objective::Multiclass,
-                ]
-                .into_iter();
-                let found = all.find(|objective| objective.name() == text);
-                self.objective =
-                    found.ok_or_else(|| refuse("'regression', 'binary' or 'multiclass'".into()))?;
+                let mut all = Objective::ALL.into_iter();
+                let names = Objective::ALL.map(|objective| format!("'{}'", objective.name()));
+                let [others @ .., last] = &names;
+                self.objective = (all.find(|objective| objective.name() == text))
+                    .ok_or_else(|| refuse(format!("{} or {last}", others.join(", "))))?;
             }
             "num_class" => self.num_class = whole(1..=1_000)?,
             "num_iterations" => self.num_iterations = whole(1..=100_000)?,

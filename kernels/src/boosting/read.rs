@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
 use rayon::prelude::*;
 use serde_json::Value;
 
 use super::model::Missing;
+use super::write::unescape;
 use super::{Feature, Link, Model, Rule, Split, Summary, Tree};
 use crate::{Error, Result};
 
@@ -136,7 +136,7 @@ fn read_link(objective: &str) -> Result<Link> {
 fn read_features(header: &Section, footer: &[&str]) -> Result<Vec<Feature>> {
     let count = header.one::<u32>("max_feature_idx")? as usize + 1;
     let feature = |name: String| Feature {
-        name: percent_decode_str(&name).decode_utf8_lossy().into(),
+        name: unescape(name),
         ..Feature::default()
     };
     let mut features: Vec<Feature> = header

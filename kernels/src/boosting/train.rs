@@ -6,10 +6,10 @@ use std::time::Duration;
 use super::bins::{Bins, LANES, find_bins};
 use super::cpu::CpuLearner;
 use super::gpu::GpuLearner;
-use super::loss::starting_scores;
+use super::loss::{has_outliers, starting_scores};
 use super::model::{Missing, Rule, Split, Summary, Tree};
 use super::tree::{Node, Sums};
-use super::{Feature, Form, Link, Model, Objective, Options, Table};
+use super::{Feature, Form, Model, Options, Table};
 use crate::device::Job;
 use crate::{Error, Result};
 
@@ -45,12 +45,15 @@ pub(super) struct Problem<'a> {
     pub targets: &'a Table<'a>,
     pub bins: Vec<Bins>,
     pub starts: Vec<f64>,
+    /// Gradients need more bits than the GPU's sums have room for.
+    pub is_fine: bool,
 }
 
 impl Problem<'_> {
     pub(super) fn has_constant_hessian(&self) -> bool {
         self.options.form == Form::Auto
-            && self.options.objective == Objective::Regression
+            && self.options.objective.is_quadratic()
+            && !self.is_fine
             && self.targets.columns() == 1
     }
 
@@ -115,6 +118,7 @@ pub fn train(job: &Job, training: Training) -> Result<Model> {
         targets,
         bins,
         starts,
+        is_fine: has_outliers(options.objective, targets),
     };
     let bytes = 2
         * problem.level_nodes(options.max_depth - 1)
@@ -140,22 +144,24 @@ pub fn train(job: &Job, training: Training) -> Result<Model> {
     } else {
         0
     };
+    let on_cpu = || boost(job, &problem, &mut CpuLearner::new(job, &problem)?);
     let trees = job.run(
         SAVING_PER_THOUSAND * u32::try_from(thousands).unwrap_or(u32::MAX),
-        |stream| boost(job, &problem, &mut GpuLearner::new(stream, &problem)?),
-        || boost(job, &problem, &mut CpuLearner::new(job, &problem)?),
+        |stream| {
+            if problem.is_fine {
+                job.count_fallback();
+                return on_cpu();
+            }
+            boost(job, &problem, &mut GpuLearner::new(stream, &problem)?)
+        },
+        on_cpu,
     )?;
     for (feature, bins) in features.iter_mut().zip(&problem.bins) {
         feature.range = bins.range;
     }
-    let link = match options.objective {
-        Objective::Regression => Link::Identity,
-        Objective::Binary => Link::Sigmoid(1.0),
-        Objective::Multiclass => Link::Softmax,
-    };
     Ok(Model {
         features,
-        link,
+        link: options.objective.link(),
         outputs: options.num_class,
         is_average: false,
         trees,

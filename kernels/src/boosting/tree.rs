@@ -7,7 +7,9 @@ use bytemuck::{Pod, Zeroable};
 use super::Options;
 
 /// A gradient or a hessian in fixed point is below 2^19, so 2,048 of them add less than 2^30.
-const LARGEST_UNITS: f64 = ((1 << 19) - 1) as f64;
+const BITS: u64 = 19;
+/// The CPU's sums have room for gradients as large as an `i32`.
+const FINE_BITS: u64 = 31;
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Pod, Zeroable)]
@@ -52,17 +54,20 @@ impl Sub for Sums {
 pub(super) struct Units {
     pub gradient: f64,
     pub hessian: f64,
+    most_gradient: f64,
 }
 
 impl Units {
-    /// The units that put the largest gradient and hessian between 2^18 and 2^19.
-    pub(super) fn new(largest: [f32; 2]) -> Self {
-        let unit = |largest: f32| {
-            f64::from_bits((u64::from(largest.to_bits() >> 23) + 1023 - 127 - 18) << 52)
+    /// The units in which the largest gradient and hessian take all their bits.
+    pub(super) fn new(largest: [f32; 2], is_fine: bool) -> Self {
+        let unit = |largest: f32, bits: u64| {
+            f64::from_bits((u64::from(largest.to_bits() >> 23) + 1023 - 127 - (bits - 1)) << 52)
         };
+        let bits = if is_fine { FINE_BITS } else { BITS };
         Self {
-            gradient: unit(largest[0]),
-            hessian: unit(largest[1]),
+            gradient: unit(largest[0], bits),
+            hessian: unit(largest[1], BITS),
+            most_gradient: most(bits),
         }
     }
 
@@ -71,12 +76,17 @@ impl Units {
     pub(super) fn quantise(self, [gradient, hessian]: [f32; 2]) -> [i32; 2] {
         const ROUNDER: f64 = (3u64 << 51) as f64;
         let round =
-            |units: f64, least| (units.max(least).min(LARGEST_UNITS) + ROUNDER).to_bits() as i32;
+            |units: f64, least, most| (units.max(least).min(most) + ROUNDER).to_bits() as i32;
+        let limit = self.most_gradient;
         [
-            round(f64::from(gradient) * (1.0 / self.gradient), -LARGEST_UNITS),
-            round(f64::from(hessian) * (1.0 / self.hessian), 1.0),
+            round(f64::from(gradient) * (1.0 / self.gradient), -limit, limit),
+            round(f64::from(hessian) * (1.0 / self.hessian), 1.0, most(BITS)),
         ]
     }
+}
+
+const fn most(bits: u64) -> f64 {
+    ((1u64 << bits) - 1) as f64
 }
 
 /// The options that splits obey.

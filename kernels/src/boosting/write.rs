@@ -2,9 +2,10 @@
 
 use std::fmt::{Debug, Write};
 
+use percent_encoding::percent_decode_str;
 use rayon::prelude::*;
 
-use super::{Feature, Model, Objective, Options, Rule, Tree};
+use super::{Feature, Link, Model, Options, Rule, Tree};
 
 /// The text splits names on spaces and lines, and LightGBM refuses JSON's punctuation in them.
 /// Those characters are written as in a URL.
@@ -14,6 +15,16 @@ fn escape(name: &str) -> String {
         false => letter.into(),
     };
     name.chars().map(escape).collect()
+}
+
+/// A name that [`escape`] cannot have written is LightGBM's own, such as `%fat`.
+pub(super) fn unescape(name: String) -> String {
+    let restored = percent_decode_str(&name).decode_utf8_lossy().into_owned();
+    if escape(&restored) == name {
+        restored
+    } else {
+        name
+    }
 }
 
 fn describe(feature: &Feature) -> String {
@@ -30,10 +41,10 @@ impl Model {
     /// The text of a model that was trained with `options`.
     pub fn to_text(&self, options: &Options) -> String {
         let (name, outputs) = (options.objective.name(), self.outputs);
-        let objective = match options.objective {
-            Objective::Regression => name.into(),
-            Objective::Binary => format!("{name} sigmoid:1"),
-            Objective::Multiclass => format!("{name} num_class:{outputs}"),
+        let objective = match self.link {
+            Link::Identity | Link::Exp => name.into(),
+            Link::Sigmoid(slope) => format!("{name} sigmoid:{slope}"),
+            Link::Softmax => format!("{name} num_class:{outputs}"),
         };
         let each = |describe: fn(&Feature) -> String| {
             self.features

@@ -47,7 +47,12 @@ impl<T: Send + Sync + 'static> Default for Kept<T> {
     fn default() -> Self {
         let slot = Arc::new(Slot(Mutex::new(None)));
         let mut slots = SLOTS.lock();
-        slots.retain(|slot| slot.strong_count() > 0);
+        if slots.len() == slots.capacity() {
+            slots.retain(|slot| slot.strong_count() > 0);
+            // With room for as many again, the sweeps cost a constant for each slot.
+            let live = slots.len();
+            slots.reserve(live);
+        }
         slots.push(Arc::downgrade(&slot) as Weak<dyn Evictable>);
         Self(slot)
     }

@@ -227,7 +227,7 @@ impl<'a> Sorted<'a> {
         let knots = Knots {
             stream,
             domain: self.domain,
-            words: stream.alloc(slots * knot_words(self.domain))?,
+            words: stream.zeros(slots * knot_words(self.domain))?,
             counts: stream.alloc(jobs.len())?,
             jobs,
         };

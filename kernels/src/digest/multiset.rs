@@ -2,7 +2,8 @@
 
 use super::domain::Key;
 
-/// A full block splits in two. Shifting half of one costs about as much as a search.
+/// A full block splits in two. Shifting half of one costs about as much as a search. In a large set blocks
+/// grow with its square root, as a row is found by walking them.
 const BLOCK: usize = 128;
 
 #[derive(Clone, Copy)]
@@ -75,8 +76,8 @@ impl Multiset {
             block.rows += weight;
             self.rows += weight;
         }
-        if block.items.len() == BLOCK {
-            let items = block.items.split_off(BLOCK / 2);
+        if block.items.len() >= BLOCK.max(self.len.isqrt()) {
+            let items = block.items.split_off(block.items.len() / 2);
             let rows = items.iter().map(|item| self.rows_of(item)).sum();
             self.blocks[index].rows -= rows;
             self.blocks.insert(index + 1, Block { items, rows });

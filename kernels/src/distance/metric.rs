@@ -64,7 +64,19 @@ pub(super) enum Word {
     Packed(usize),
 }
 
+/// Which of the axioms of a metric hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Axioms {
+    None,
+    Symmetry,
+    /// Symmetry and the triangle inequality.
+    Triangle,
+    /// The same, for the distance's square root.
+    TriangleOfRoots,
+}
+
 pub(super) struct Definition {
+    pub axioms: Axioms,
     pub domain: Domain,
     pub rescale: Rescale,
     pub embedding: Option<Embedding>,
@@ -76,6 +88,7 @@ pub(super) struct Definition {
 }
 
 const PLAIN: Definition = Definition {
+    axioms: Axioms::None,
     domain: Domain::Any,
     rescale: Rescale::Never,
     embedding: None,
@@ -83,15 +96,27 @@ const PLAIN: Definition = Definition {
     dim: None,
     nanos: 0.3,
 };
+const SYMMETRIC: Definition = Definition {
+    axioms: Axioms::Symmetry,
+    ..PLAIN
+};
+const METRIC: Definition = Definition {
+    axioms: Axioms::Triangle,
+    ..PLAIN
+};
+const SQUARED: Definition = Definition {
+    axioms: Axioms::TriangleOfRoots,
+    ..PLAIN
+};
 const SET: Definition = Definition {
     word: Word::Packed(32),
-    ..PLAIN
+    ..SYMMETRIC
 };
 const DISTRIBUTION: Definition = Definition {
     domain: Domain::Weights,
     rescale: Rescale::Apart,
     nanos: 3.5,
-    ..PLAIN
+    ..METRIC
 };
 
 macro_rules! metrics {
@@ -141,35 +166,35 @@ macro_rules! metrics {
 
 metrics! {
     /// The Euclidean distance, √Σ(a − b)².
-    L2 = l2, Definition { embedding: Some(Embedding::Euclidean), ..PLAIN };
+    L2 = l2, Definition { embedding: Some(Embedding::Euclidean), ..METRIC };
     /// The square of the Euclidean distance, Σ(a − b)².
-    SquaredL2 = squared_l2, Definition { embedding: Some(Embedding::SquaredEuclidean), ..PLAIN };
+    SquaredL2 = squared_l2, Definition { embedding: Some(Embedding::SquaredEuclidean), ..SQUARED };
     /// The Manhattan distance, Σ|a − b|.
-    L1 = l1, PLAIN;
+    L1 = l1, METRIC;
     /// The largest difference, max |a − b|.
-    Chebyshev = chebyshev, PLAIN;
+    Chebyshev = chebyshev, METRIC;
     /// The p-th root of Σ|a − b|ᵖ, for any p above 0 or infinity.
-    Minkowski(p: Order = Order(3f64.to_bits())) = minkowski, Definition { nanos: 3.5, ..PLAIN };
+    Minkowski(p: Order = Order(3f64.to_bits())) = minkowski, Definition { nanos: 3.5, ..SYMMETRIC };
     /// Σ|a − b| / (|a| + |b|), where 0 / 0 counts as 0.
-    Canberra = canberra, Definition { nanos: 0.9, ..PLAIN };
+    Canberra = canberra, Definition { nanos: 0.9, ..METRIC };
     /// ‖√a − √b‖ / √2, after each vector is scaled to sum 1.
     Hellinger = hellinger, Definition { embedding: Some(Embedding::Root), ..DISTRIBUTION };
     /// One minus the cosine of the angle between the vectors.
     Cosine = cosine, Definition {
-        domain: Domain::NonZero, rescale: Rescale::Apart, embedding: Some(Embedding::Unit), ..PLAIN
+        domain: Domain::NonZero, rescale: Rescale::Apart, embedding: Some(Embedding::Unit), ..SQUARED
     };
     /// One minus Pearson's correlation.
     Correlation = correlation, Definition {
-        domain: Domain::NonConstant, rescale: Rescale::Apart, embedding: Some(Embedding::Standard), ..PLAIN
+        domain: Domain::NonConstant, rescale: Rescale::Apart, embedding: Some(Embedding::Standard), ..SQUARED
     };
     /// The square root of the Jensen-Shannon divergence in nats, after each vector is scaled to sum 1.
     JensenShannon = jensen_shannon, DISTRIBUTION;
     /// The Kullback-Leibler divergence Σa·ln(a / b), after each vector is scaled to sum 1.
-    Kl = kl, DISTRIBUTION;
+    Kl = kl, Definition { axioms: Axioms::None, ..DISTRIBUTION };
     /// Σ|a − b| / Σ|a + b|, and 0 for two zero vectors.
-    BrayCurtis = bray_curtis, Definition { rescale: Rescale::Together, ..PLAIN };
+    BrayCurtis = bray_curtis, Definition { rescale: Rescale::Together, ..SYMMETRIC };
     /// The fraction of positions at which the vectors differ.
-    Hamming = hamming, PLAIN;
+    Hamming = hamming, METRIC;
     /// 1 − |A ∩ B| / |A ∪ B| for the sets of non-zero positions, and 0 for two zero vectors.
     Jaccard = jaccard, SET;
     /// 1 − 2|A ∩ B| / (|A| + |B|) for the sets of non-zero positions, and 0 for two zero vectors.
@@ -177,11 +202,11 @@ metrics! {
     /// The fraction of positions that are not non-zero in both vectors.
     RussellRao = russell_rao, SET;
     /// The angle between two points on a sphere, each a latitude and a longitude in radians.
-    Haversine = haversine, Definition { word: Word::Double, dim: Some(2), nanos: 20.0, ..PLAIN };
+    Haversine = haversine, Definition { word: Word::Double, dim: Some(2), nanos: 20.0, ..METRIC };
     /// The number of bits that differ between two strings of bytes.
-    BitHamming = bit_hamming, Definition { word: Word::Packed(4), nanos: 0.05, ..PLAIN };
+    BitHamming = bit_hamming, Definition { word: Word::Packed(4), nanos: 0.05, ..METRIC };
     /// Minus the inner product, −Σa·b.
-    Dot = dot, Definition { rescale: Rescale::Bilinear, ..PLAIN };
+    Dot = dot, Definition { rescale: Rescale::Bilinear, ..SYMMETRIC };
 }
 
 impl Metric {
@@ -230,6 +255,25 @@ impl Metric {
     /// The map under which this metric is a function of Euclidean distance, if there is one.
     pub fn embedding(self) -> Option<Embedding> {
         self.simplest().definition().embedding
+    }
+
+    /// Whether a matrix product can score it.
+    pub fn is_product(self) -> bool {
+        self == Metric::Dot || self.embedding().is_some()
+    }
+
+    /// Whether the order of the two vectors does not matter.
+    pub fn is_symmetric(self) -> bool {
+        self.definition().axioms != Axioms::None
+    }
+
+    /// A rising function of the distance that obeys the triangle inequality, if one is known.
+    pub(crate) fn as_length(self) -> Option<fn(f64) -> f64> {
+        match self.simplest().definition().axioms {
+            Axioms::Triangle => Some(|distance| distance),
+            Axioms::TriangleOfRoots => Some(f64::sqrt),
+            Axioms::None | Axioms::Symmetry => None,
+        }
     }
 
     /// About how long one CPU thread takes for a pair of this length.

@@ -1,7 +1,7 @@
 //! Distances between vectors: of one pair, of many pairs, and of all pairs.
 //!
 //! To add a metric, give it a row in the table in `metric.rs`, a function in `formulas.rs` and a
-//! struct in `metrics.cuh`.
+//! struct in `metrics.cuh`. Everything then serves it, by the general paths.
 
 mod embedding;
 mod formulas;

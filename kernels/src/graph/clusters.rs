@@ -18,6 +18,8 @@ const RUN_ROWS: usize = 1 << 16;
 const RUN_MATCHES: usize = 1 << 22;
 /// Under a radius, a run is sized for this many matches a row.
 const USUAL_MATCHES: usize = 256;
+/// A row that may have more than this is left to the exact scan, which holds only so many matches at a time.
+const MOST_MATCHES: usize = 2048;
 /// Clusters are left to the exact search if they would take more than this share of its time.
 const MOST_WORK: f64 = 0.8;
 /// An inbox takes 32 bytes for each neighbour.
@@ -109,14 +111,20 @@ impl<'a> Clusters<'a> {
         Ok((clusters.work <= MOST_WORK).then_some(clusters))
     }
 
-    /// Gives `sink` the lists of `sources`, which are indices of the rows.
+    /// Gives `sink` the lists of `sources`, which are indices of the rows. Returns those that it leaves to the exact scan.
     pub fn search(
         &self,
         job: &Job,
         sources: Range<usize>,
         report: &mut Report,
         sink: Sink<'_>,
-    ) -> Result<()> {
+    ) -> Result<Subset<'a>> {
+        let Search { k, radius, .. } = self.request.search;
+        let is_capped = radius.is_finite() && k > MOST_MATCHES;
+        let request = self
+            .request
+            .with_k(if is_capped { MOST_MATCHES } else { k });
+        let mut left = Vec::new();
         let most = (RUN_MATCHES / self.width()).clamp(1, RUN_ROWS);
         let len = sources.len().div_ceil(sources.len().div_ceil(most).max(1));
         let (rows, mut waiting) = (self.rows.rows(), None::<(Found, Range<usize>)>);
@@ -126,7 +134,7 @@ impl<'a> Clusters<'a> {
                 rows: rows.slice(run.clone()),
                 selves: Some(&selves),
             };
-            (self.index.search(job, &rows, &queries, &self.request, None)).map(|found| (found, run))
+            (self.index.search(job, &rows, &queries, &request, None)).map(|found| (found, run))
         };
         // A run's lists are written while the next is searched.
         for run in pieces(sources, len.max(1)).map(Some).chain([None]) {
@@ -134,13 +142,16 @@ impl<'a> Clusters<'a> {
             waiting = rayon::in_place_scope(|scope| {
                 scope.spawn(|_| {
                     lists = done.map(|(found, run)| {
-                        (
-                            self.lists(
-                                &found,
-                                &Vec::from_iter((0..).zip(run.start as u32..run.end as u32)),
-                            ),
-                            found.report.missed,
-                        )
+                        let is_whole = |&(query, _): &(u32, u32)| {
+                            !is_capped
+                                || found.span(query as usize).len()
+                                    < found.report.full_at(MOST_MATCHES)
+                        };
+                        let (whole, cut): (Vec<_>, Vec<_>) = (0..)
+                            .zip(run.start as u32..run.end as u32)
+                            .partition(is_whole);
+                        left.extend(cut.iter().map(|&(_, row)| row as usize));
+                        (self.lists(&found, &whole), found.report.missed)
                     })
                 });
                 run.map(search).transpose()
@@ -151,7 +162,7 @@ impl<'a> Clusters<'a> {
                 sink(lists)?;
             }
         }
-        Ok(())
+        Ok(self.rows.pick(left.into_iter()))
     }
 
     /// Gives `sink` every row's exact list, from half the products of the exact scan. Returns the rows

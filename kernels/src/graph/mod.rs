@@ -274,28 +274,24 @@ impl Graph {
         sink: Sink<'_>,
     ) -> Result<bool> {
         for way in ways {
-            match way {
+            let left = match way {
                 // These list every row or none.
-                Way::Descent(_) | Way::Halved if sources.len() < rows.len() => {}
+                Way::Descent(_) | Way::Halved if sources.len() < rows.len() => None,
                 Way::Descent(descent) => {
-                    if descent.suits(rows.len()) && descent.search(rows, report, sink)? {
-                        return Ok(true);
-                    }
+                    let is_done =
+                        descent.suits(rows.len()) && descent.search(rows, report, sink)?;
+                    is_done.then(|| rows.pick(0..0))
                 }
-                Way::Clusters => {
-                    if let Some(clusters) = Clusters::fit(job, self, search, rows)? {
-                        return (clusters.search(job, sources, report, sink)).map(|()| true);
-                    }
-                }
-                Way::Halved => {
-                    if let Some(clusters) = Clusters::fit(job, &Self::exact(*search), search, rows)?
-                    {
-                        let left = clusters.search_exactly(job, report, sink)?;
-                        drop(clusters);
-                        report.by_scan += left.len();
-                        return left.scan(job, search, rows, sink).map(|()| true);
-                    }
-                }
+                Way::Clusters => Clusters::fit(job, self, search, rows)?
+                    .map(|clusters| clusters.search(job, sources.clone(), report, sink))
+                    .transpose()?,
+                Way::Halved => Clusters::fit(job, &Self::exact(*search), search, rows)?
+                    .map(|clusters| clusters.search_exactly(job, report, sink))
+                    .transpose()?,
+            };
+            if let Some(left) = left {
+                report.by_scan += left.len();
+                return left.scan(job, search, rows, sink).map(|()| true);
             }
         }
         Ok(false)

@@ -121,6 +121,8 @@ fn curve<'a>(ranks: impl Iterator<Item = &'a u32>, lists: usize) -> Vec<f64> {
     for depth in 1..lists {
         counts[depth] += counts[depth - 1];
     }
-    let total = counts[lists - 1].max(1) as f64;
+    // With no rank to go by, as when all rows are copies, only the last depth is sure.
+    counts[lists - 1] = counts[lists - 1].max(1);
+    let total = counts[lists - 1] as f64;
     counts.iter().map(|&count| count as f64 / total).collect()
 }

@@ -44,6 +44,15 @@ impl Report {
         algorithm.name()
     }
 
+    /// From how many matches of `k` a query may have more within its radius. An approximate search looks only
+    /// far enough to find most of k.
+    pub fn full_at(&self, k: usize) -> usize {
+        match self.by_clusters + self.by_walk {
+            0 => k,
+            _ => k.div_ceil(2),
+        }
+    }
+
     pub fn estimated_recall(&self) -> f64 {
         1.0 - self.missed
     }

@@ -47,8 +47,15 @@ pub fn search(
     // One more match shows whether the last place is tied.
     let found = merged(job, parts, queries, &request.with_k(k.saturating_add(1)))?;
     let settle = |matches: &mut Vec<Match>| {
-        let runs = matches.chunk_by_mut(|a, b| a.distance == b.distance);
-        runs.for_each(|run| run.sort_by(|a, b| ties(a.row, b.row)));
+        let order = |a: &Match, b: &Match| {
+            let by_distance = (a.distance + 0.0).total_cmp(&(b.distance + 0.0));
+            by_distance.then_with(|| ties(a.row, b.row).then(a.row.cmp(&b.row)))
+        };
+        if matches.len() > k + 1 {
+            matches.select_nth_unstable_by(k, order);
+            matches.truncate(k);
+        }
+        matches.sort_by(order);
         matches.truncate(k);
     };
     let is_tied = |&query: &usize| {

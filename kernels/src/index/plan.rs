@@ -263,10 +263,9 @@ impl Searching<'_> {
                 &queries.with_subset(which, |queries| self.exact(queries))?,
             );
             found.report.missed *= 1.0 - which.len() as f64 / found.len() as f64;
-            if found.report.by_clusters > 0 {
-                found.report.by_clusters -= which.len();
-                found.report.by_exact += which.len();
-            }
+            let moved = found.report.by_clusters.min(which.len());
+            found.report.by_clusters -= moved;
+            found.report.by_exact += moved;
         }
         Ok(())
     }
@@ -281,8 +280,8 @@ impl Searching<'_> {
             ..self.clone()
         }
         .answer(queries)?;
-        let full =
-            Vec::from_iter((0..found.len()).filter(|&query| found.span(query).len() == room));
+        let is_full = |&query: &usize| found.span(query).len() >= found.report.full_at(room);
+        let full = Vec::from_iter((0..found.len()).filter(is_full));
         if !full.is_empty() {
             found.replace(
                 &full,

@@ -187,7 +187,9 @@ impl Index {
             &request,
             None,
             samples,
-            |searching: &Searching<'_>| searching.true_ranks(&queries),
+            |searching: &Searching<'_>| {
+                searching.true_ranks(&queries, |found| searching.without_copies(&queries, &found))
+            },
         )?;
         self.calibration = Some(Calibration::new(&ranks, k, clusters.len()));
         Ok(())

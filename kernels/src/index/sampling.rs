@@ -8,7 +8,7 @@ use super::Found;
 use super::calibration::{Calibration, Depth, batch_depth, confirms};
 use super::plan::{Queries, Searching, by_clusters, by_exact};
 use crate::Result;
-use crate::neighbors::Shuffle;
+use crate::neighbors::{Match, Shuffle};
 
 /// The share of the rows' neighbours that the check of a batch may overlook.
 const REFERENCE_MISSES: f64 = 0.004;
@@ -72,7 +72,8 @@ impl Searching<'_> {
         } else {
             1
         };
-        let ranks = queries.with_subset(&self.sample(queries), |sample| self.true_ranks(sample))?;
+        let ranks = |sample: &Queries<'_>| self.true_ranks(sample, Ok);
+        let ranks = queries.with_subset(&self.sample(queries), ranks)?;
         Ok(match ranks.iter().map(Vec::len).sum() {
             ..LEAST_NEIGHBORS => self
                 .index
@@ -116,15 +117,19 @@ impl Searching<'_> {
         }
     }
 
-    /// For each query, the ranks of the lists that hold its true neighbours.
-    pub fn true_ranks(&self, queries: &Queries<'_>) -> Result<Vec<Vec<u32>>> {
+    /// For each query, the ranks of the lists that hold its true neighbours, or those that `counted` leaves.
+    pub fn true_ranks(
+        &self,
+        queries: &Queries<'_>,
+        counted: impl Fn(Found) -> Result<Found>,
+    ) -> Result<Vec<Vec<u32>>> {
         let homes = self
             .index
             .clusters
             .as_ref()
             .map_or(&[][..], |clusters| &clusters.homes);
         let (mut loaded, k) = (self.load(queries)?, self.request.search.k);
-        let found = loaded.exact()?;
+        let found = counted(loaded.exact()?)?;
         let others = |query: usize| {
             let own = queries.selves.map(|selves| selves[query]);
             let rows = found.rows[found.span(query)].iter();
@@ -151,6 +156,20 @@ impl Searching<'_> {
             .zip(counts)
             .map(|(ranks, count)| ranks[..count].to_vec())
             .collect())
+    }
+
+    /// An answer for rows of the index, less each row and its copies. Those are found for nothing, so they
+    /// say nothing of other queries.
+    pub fn without_copies(&self, queries: &Queries<'_>, found: &Found) -> Result<Found> {
+        let own = (0..found.len()).map(|query| queries.rows.row(query));
+        let own = own.map(|row| Ok(self.index.metric.distance(row, row)?.unwrap_or(f64::NAN)));
+        let own = own.collect::<Result<Vec<_>>>()?;
+        let others = |query: usize, matches: &mut Vec<Match>| {
+            let is_copy =
+                |found: &Match| (found.distance - own[query]).abs() <= 1e-12 * own[query].abs();
+            matches.extend(found.matches(query).filter(|found| !is_copy(found)));
+        };
+        Ok(Found::assemble(&found.valid_queries, found.report, others))
     }
 
     /// Whether the stored calibration is likely to hold for queries that are like the rows.

@@ -97,6 +97,7 @@ impl Segment {
 
     /// Gives each query of a walk on the GPU this many blocks, for tests and benchmarks. Answers do not
     /// depend on it. Zero, the default, chooses by the size of the search.
+    #[doc(hidden)]
     pub fn set_walk_blocks(&self, blocks: usize) {
         if let Some(index) = &self.index {
             index.walk_blocks.store(blocks, Relaxed);

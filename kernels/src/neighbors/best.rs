@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 use super::{Match, Search};
 
-/// A batch of queries holds no more matches than this (512 MiB), unless it is a single query.
+/// A batch of queries holds no more matches than this (512 MiB), unless it is a single query. Its
+/// candidates take about as much again.
 pub(super) const MOST_MATCHES: usize = 1 << 25;
 /// A list may grow to this many times k, so that a selection is paid for by the matches before it.
 pub(super) const SLACK: usize = 3;
@@ -70,9 +71,14 @@ impl Best {
         self.lists[query].lock().limit
     }
 
-    /// Lowers the limit as far as the matches so far allow.
-    pub fn tighten(&self, query: usize) {
-        self.update(query, |list| list.cut(self.k));
+    /// Lowers the limit as far as the matches so far allow, and returns the k-th of them.
+    pub fn tighten(&self, query: usize) -> Option<Match> {
+        let mut last = None;
+        self.update(query, |list| {
+            list.cut(self.k);
+            last = list.matches.get(self.k - 1).copied();
+        });
+        last
     }
 
     /// Whether the batch must be given up, and tried again with fewer queries.

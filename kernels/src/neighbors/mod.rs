@@ -52,7 +52,7 @@ impl Search {
 
     /// Whether a matrix product can find the metric's candidates.
     pub fn is_product(&self) -> bool {
-        self.metric == Metric::Dot || self.metric.embedding().is_some()
+        self.metric.is_product()
     }
 }
 

@@ -45,6 +45,9 @@ struct Query {
     is_outlier: bool,
     /// The bits of an `f32`. It rises only while `candidates` is locked.
     threshold: AtomicU32,
+    /// Once k copies of the query are found, only a lower row than this can displace one. Until then it is 0,
+    /// which stands for 2^32.
+    rows_end: AtomicU32,
     candidates: Mutex<Vec<Candidate>>,
 }
 
@@ -127,9 +130,14 @@ impl<'a> Sieve<'a> {
             next_passing(products, biases, weight, query.threshold(), next)
         {
             let mut candidates = query.candidates.lock();
+            let last_row = query.rows_end.load(Relaxed).wrapping_sub(1);
             while passed != 0 {
                 let column = start + passed.trailing_zeros() as usize;
                 passed &= passed - 1;
+                let row = row_of(column);
+                if row > last_row {
+                    continue;
+                }
                 let bias = weight * biases[column];
                 let score = products[column] + bias;
                 let assured = match bias {
@@ -137,7 +145,6 @@ impl<'a> Sieve<'a> {
                     _ if self.is_dot() => products[column] - bias,
                     _ => score,
                 };
-                let row = row_of(column);
                 candidates.push(Candidate {
                     score,
                     assured,
@@ -149,7 +156,12 @@ impl<'a> Sieve<'a> {
                 // Ties, or rows too close for single precision: only their distances can tell.
                 if candidates.len() > room / 4 * 3 {
                     self.settle(index, &mut candidates)?;
-                    self.batch.best.tighten(index);
+                    if let Some(last) = self.batch.best.tighten(index)
+                        && last.distance == 0.0
+                        && !self.is_dot()
+                    {
+                        query.rows_end.store(last.row as u32 + 1, Relaxed);
+                    }
                     self.narrow(index, query);
                 }
             } else if search.radius.is_finite() && candidates.len() >= MOST_WAITING {
@@ -169,6 +181,7 @@ impl<'a> Sieve<'a> {
             .enumerate()
             .with_min_len(TASK_QUERIES);
         each.try_for_each(|(index, query)| {
+            self.batch.job.check()?;
             let mut candidates = query.candidates.lock();
             self.tighten(query, &mut candidates);
             self.settle(self.first + index, &mut candidates)

@@ -10,6 +10,8 @@ use super::rows::{Layout, with_row_words};
 
 /// More than this many places to write to would thrash the first-level cache.
 pub const MOST_BUCKETS: usize = 512;
+/// The groups whose ids differ only in the bits that a piece keeps.
+const SPAN: usize = 1 << u16::BITS;
 
 /// Rows in host memory, and the group of each. With no ids, all are in group 0.
 #[derive(Default)]
@@ -21,8 +23,8 @@ pub struct LooseRows {
 /// Rows in order of bucket. Within a bucket they keep their order.
 pub struct HostPiece {
     rows: Vec<u64>,
-    /// Empty if each bucket is one group.
-    ids: Vec<u32>,
+    /// The low bits of each row's group, whose bucket gives the rest. Empty if each bucket is one group.
+    ids: Vec<u16>,
     /// A group's bucket is its id shifted right by this.
     shift: u32,
     offsets: Vec<usize>,
@@ -30,7 +32,7 @@ pub struct HostPiece {
 
 /// How far ids are shifted to give buckets, when there are so many groups.
 pub fn bucket_shift(groups: usize) -> u32 {
-    groups.div_ceil(MOST_BUCKETS).next_power_of_two().ilog2()
+    (groups.div_ceil(MOST_BUCKETS).next_power_of_two().ilog2()).min(u16::BITS)
 }
 
 /// Where each range starts if they are laid end to end, and then where the last ends.
@@ -69,7 +71,7 @@ impl LooseRows {
             let (from, to) = (self.rows.as_chunks::<W>().0, rows.as_chunks_mut().0);
             match shift {
                 0 => scatter(&self.ids, from, |id| id as usize, &mut cursors, |at: usize, _, row| to[at] = row),
-                _ => scatter(&self.ids, from, bucket, &mut cursors, |at: usize, id, row| (to[at], ids[at]) = (row, id)),
+                _ => scatter(&self.ids, from, bucket, &mut cursors, |at: usize, id, row| (to[at], ids[at]) = (row, id as u16)),
             }
         });
         self.rows.clear();
@@ -89,14 +91,22 @@ impl HostPiece {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        (self.rows.capacity() + self.offsets.capacity()) * 8 + self.ids.capacity() * 4
+        (self.rows.capacity() + self.offsets.capacity()) * 8 + self.ids.capacity() * 2
     }
 
     /// The group of each row.
     pub fn ids(&self) -> Vec<u32> {
-        let mut ids = self.ids.clone();
-        for (group, &end) in (0..).zip(&self.offsets[1..]).filter(|_| self.shift == 0) {
-            ids.resize(end, group);
+        let mut ids = Vec::with_capacity(self.offsets[self.offsets.len() - 1]);
+        for (bucket, ends) in self.offsets.windows(2).enumerate() {
+            let high = ((bucket << self.shift) / SPAN * SPAN) as u32;
+            match self.shift {
+                0 => ids.resize(ends[1], bucket as u32),
+                _ => ids.extend(
+                    self.ids[ends[0]..ends[1]]
+                        .iter()
+                        .map(|&low| high | u32::from(low)),
+                ),
+            }
         }
         ids
     }
@@ -124,11 +134,12 @@ pub fn count(pieces: &[HostPiece], groups: &Range<usize>) -> Vec<usize> {
             0 => piece
                 .whole_groups(groups)
                 .for_each(|(group, rows)| sizes[group - groups.start] += rows.len()),
-            _ => tally(
-                &piece.ids[piece.rows_of(groups)],
-                |id| id as usize - groups.start,
-                &mut sizes,
-            ),
+            _ => {
+                for (first, sizes) in groups.clone().step_by(SPAN).zip(sizes.chunks_mut(SPAN)) {
+                    let ids = &piece.ids[piece.rows_of(&(first..first + sizes.len()))];
+                    tally(ids, |low| usize::from(low) - first % SPAN, sizes);
+                }
+            }
         }
     }
     sizes
@@ -167,7 +178,9 @@ pub fn for_each_group<E>(
             }
             continue;
         }
-        let (rows, group) = (piece.rows_of(groups), |id| id as usize - groups.start);
+        let (rows, group) = (piece.rows_of(groups), |low| {
+            usize::from(low) - groups.start % SPAN
+        });
         with_row_words!(layout, W => {
             let (from, to) = (&piece.rows.as_chunks::<W>().0[rows.clone()], spare.as_chunks_mut().0);
             scatter(&piece.ids[rows], from, group, &mut cursors, |at: usize, _, row| to[at] = row);
@@ -199,4 +212,37 @@ pub fn offsets_within<T: Copy + Into<i64>>(
         }
     }
     largest < len
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    /// Each row holds its own group. Groups appear as pieces are made, so the pieces' buckets differ.
+    #[test]
+    fn rows_keep_their_groups() {
+        let (mut rng, mut pieces) = (StdRng::seed_from_u64(1), Vec::new());
+        for groups in [300, 5000, 200_000, 40_000_000] {
+            let ids = Vec::from_iter((0..500).map(|_| rng.random_range(0..groups as u32)));
+            let rows = ids.iter().map(|&id| id.into()).collect();
+            let piece = LooseRows { rows, ids }.drain_into_piece(Layout::KEY, groups);
+            assert!((piece.ids().into_iter().map(u64::from)).eq(piece.words().iter().copied()));
+            pieces.push(piece);
+            let (counts, width, mut seen) =
+                (count(&pieces, &(0..groups)), 1 << bucket_shift(groups), 0);
+            for first in (0..groups).step_by(width) {
+                let visit = |group: usize, parts: &[&[u64]]| {
+                    seen += counts[group];
+                    (parts.concat() == vec![group as u64; counts[group]])
+                        .then_some(())
+                        .ok_or(group)
+                };
+                let bucket = first..groups.min(first + width);
+                for_each_group(Layout::KEY, &pieces, &bucket, &mut Vec::new(), visit).unwrap();
+            }
+            assert_eq!(seen, 500 * pieces.len());
+        }
+    }
 }

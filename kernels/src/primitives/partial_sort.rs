@@ -87,3 +87,42 @@ fn extremes(keys: &[u64]) -> (u64, u64) {
     let min = keys.iter().fold(u64::MAX, |min, &key| min.min(key));
     (min, keys.iter().fold(0, |max, &key| max.max(key)))
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn selected_keys_are_those_of_a_sort() {
+        let mut rng = StdRng::seed_from_u64(1);
+        for case in 0..400 {
+            let (len, period) = (rng.random_range(1..12_000), rng.random_range(1..60));
+            let key = |index: usize| match case % 5 {
+                0 => rng.random(),
+                1 => index as u64,
+                2 => (index % period) as u64,
+                3 => u64::MAX * u64::from(index.is_multiple_of(period)),
+                _ => rng.random::<u64>() * u64::from(rng.random_bool(0.01)),
+            };
+            let mut all = Vec::from_iter((0..len).map(key));
+            let picks = [
+                0,
+                len - 1,
+                rng.random_range(0..len),
+                rng.random_range(0..len),
+            ];
+            let pairs = picks.choose_multiple(&mut rng, 1 + case % 4);
+            let mut positions = Vec::from_iter(pairs.flat_map(|&at| [at, (at + 1).min(len - 1)]));
+            positions.sort_unstable();
+            let (parts, mut keys) = (all.chunks(rng.random_range(1..=len)), vec![0; len]);
+            select(&Vec::from_iter(parts), &positions, &mut keys);
+            all.sort_unstable();
+            assert!(
+                positions.iter().all(|&at| keys[at] == all[at]),
+                "case {case}"
+            );
+        }
+    }
+}

@@ -11,6 +11,7 @@ use super::{Indexed, dense, request, surface, table};
 use crate::Suite;
 
 pub fn add(suite: &mut Suite) {
+    suite.on_both("index::piles_of_copies_reopen", piles_of_copies_reopen);
     suite.on_both("index::arrays_reopen", arrays_reopen);
     suite.on_cpu("index::altered_arrays", altered_arrays);
 }
@@ -35,6 +36,27 @@ pub fn stored_sample() -> (Arc<dyn Source>, Arrays) {
             .map(|(name, bytes)| (name.into(), bytes.to_vec()))
             .into(),
     )
+}
+
+/// Calibration learns nothing from these rows.
+fn piles_of_copies_reopen(job: &Job) {
+    for (distinct, algorithm) in [
+        (1, Algorithm::Ivf),
+        (40, Algorithm::Ivf),
+        (1, Algorithm::Cagra),
+        (40, Algorithm::Cagra),
+    ] {
+        let source = table((0..3000).map(|row| f64::from(row % distinct)).collect(), 1);
+        let arrays = Indexed::new(job, Arc::clone(&source), Metric::L2, algorithm)
+            .segment
+            .arrays();
+        let opened = Indexed {
+            segment: Segment::open(Arc::clone(&source), Metric::L2, &arrays).unwrap(),
+            source,
+        };
+        let request = request(Metric::L2, 100, 0.95, Algorithm::Ivf);
+        assert_eq!(opened.recall(job, &dense(&[7.4], 1), &request, None).0, 1.0);
+    }
 }
 
 fn arrays_reopen(job: &Job) {

@@ -20,7 +20,7 @@ const LEAST_PRODUCT_QUERIES: usize = 8;
 const MOST_PRODUCT_DIM: usize = 1 << 14;
 
 fn is_product(matrix: &Matrix<'_>) -> bool {
-    (matrix.metric == Metric::Dot || matrix.metric.embedding().is_some())
+    matrix.metric.is_product()
         && matrix.queries.count() >= LEAST_PRODUCT_QUERIES
         && matrix.dim() <= MOST_PRODUCT_DIM
 }

@@ -6,6 +6,7 @@ use super::{Matrix, Rows, Valid, centre};
 use crate::Result;
 use crate::device::Stream;
 use crate::distance::gpu::{DeviceRows, Method, Operand};
+use crate::neighbors::pieces;
 use crate::primitives::product::TILE_COLUMNS;
 
 /// Some rows of the base on the device.
@@ -45,7 +46,7 @@ pub(super) fn fill(
         Some(_) => columns,
         None => fitting(method.row_bytes(dim, base.element()) + size_of::<f32>()),
     };
-    for part in ranges(columns, width) {
+    for part in pieces(0..columns, width) {
         let held = match resident.take() {
             Some(held) => held,
             None => {
@@ -61,7 +62,7 @@ pub(super) fn fill(
         let stream = &held.stream;
         let height =
             fitting(method.row_bytes(dim, queries.element()) + part.len() * size_of::<f32>());
-        for band in ranges(queries.count(), height) {
+        for band in pieces(0..queries.count(), height) {
             let out = &mut cells[band.start * columns..band.end * columns];
             let values =
                 held.operand
@@ -80,10 +81,4 @@ pub(super) fn fill(
         *resident = (part.len() == columns).then_some(held);
     }
     Ok(())
-}
-
-fn ranges(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len)
-        .step_by(step)
-        .map(move |start| start..len.min(start + step))
 }

@@ -9,7 +9,7 @@ use crate::Result;
 use crate::device::{Buffer, DevicePtr, Launch, Program, Source, Stream};
 use crate::distance::Metric;
 use crate::distance::gpu::{METRICS_HEADER, PAIR_HEADER, TileFormat};
-use crate::neighbors::{Match, Placed, Search};
+use crate::neighbors::{Match, Placed};
 use crate::primitives::product::{self, Product};
 use crate::vectors::Element;
 
@@ -47,7 +47,7 @@ pub(super) struct Format {
 
 impl Format {
     pub fn is_product(self) -> bool {
-        Search::nearest(self.metric, 1).is_product()
+        self.metric.is_product()
     }
 
     fn tiles(self) -> TileFormat {

@@ -4,7 +4,6 @@ use super::cpu::Cpu;
 use super::shape::{ABSENT, hash};
 use super::tile::{Tile, prefetch_all};
 use crate::Result;
-use crate::distance::Metric;
 
 /// The members that are tested against one other at a time.
 const LANES: usize = 16;
@@ -57,7 +56,7 @@ impl<'a> Team<'a> {
             .for_each(|&member| prefetch_all(summary(member)));
         self.tile
             .compare(&self.tile, &mut self.distances[..members.len() * stride])?;
-        if engine.space.format.metric == Metric::Kl {
+        if !engine.space.format.metric.is_symmetric() {
             (0..members.len()).for_each(|a| {
                 (0..a).for_each(|b| self.distances.swap(a * stride + b, b * stride + a))
             });

@@ -127,7 +127,7 @@ impl<'a> Tile<'a> {
             return Ok(());
         }
         let metric = self.space.format.metric;
-        let is_mirrored = std::ptr::eq(self, others) && metric != Metric::Kl;
+        let is_mirrored = std::ptr::eq(self, others) && metric.is_symmetric();
         let values = Vec::from_iter(
             others
                 .members

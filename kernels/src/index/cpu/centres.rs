@@ -28,7 +28,8 @@ pub(super) struct Rounder {
 }
 
 impl Rounder {
-    /// Writes a valid row's place in the frame and returns its squared norm, or writes zeros for an outlier.
+    /// Writes a valid row's place in the frame and returns its squared norm. An outlier has none, and its
+    /// values that are too large for a half become zero, as a query's do.
     pub fn place(&mut self, frame: &Frame, row: Values<'_>, halves: &mut [f16]) -> Option<f32> {
         self.image.resize(row.len(), 0.0);
         self.single.resize(row.len(), 0.0);
@@ -40,7 +41,7 @@ impl Rounder {
             .map(|_| squared_norm(&self.single))
             .filter(|squared| squared.is_finite());
         if squared.is_none() {
-            halves.fill(f16::ZERO);
+            (halves.iter_mut().filter(|half| !half.is_finite())).for_each(|half| *half = f16::ZERO);
         }
         squared
     }

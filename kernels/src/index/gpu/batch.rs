@@ -81,7 +81,7 @@ impl<'a> Batch<'a> {
         };
         // A chunk's last tile may start at any multiple of 8.
         let halves = HalfMatrix::alloc(&stream, rows.len() + TILE_ROWS, dim)?;
-        let limits = stream.alloc(2 * halves.padded_rows())?;
+        let limits = stream.zeros(2 * halves.padded_rows())?;
         let batch = Self {
             searching,
             resident,
@@ -204,7 +204,7 @@ impl<'a> Batch<'a> {
         let mut answers = Answers::new(self.len(), self.searching.request.search.k);
         let mut waiting = None;
         for queries in pieces(0..self.len(), len) {
-            let mut answer = self.stream.alloc(answers.words(queries.len()))?;
+            let mut answer = self.stream.zeros(answers.words(queries.len()))?;
             search(
                 &Chunk {
                     batch: self,

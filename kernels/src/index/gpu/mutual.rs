@@ -340,7 +340,7 @@ impl Table {
             )
         }?;
         let answer =
-            stream.alloc(Answers::new(0, batch.searching.request.search.k).words(run.len()))?;
+            stream.zeros(Answers::new(0, batch.searching.request.search.k).words(run.len()))?;
         let chunk = Chunk {
             batch,
             queries: 0..run.len(),

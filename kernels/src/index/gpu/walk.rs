@@ -158,7 +158,7 @@ impl Chunk<'_> {
         let (_probing, probes) = self.nearest_lists(operands.centres, depth)?;
         let (entries, counts) = (
             stream.alloc::<u64>(count * walk.window)?,
-            stream.alloc::<u32>(count)?,
+            stream.zeros::<u32>(count)?,
         );
         let candidates = CandidatesArgument {
             buffers: [

@@ -62,13 +62,8 @@ impl Index {
             algorithm: Algorithm::Exact,
         };
         self.on_a_device(job, rows, &request, None, selves.len(), |searching| {
-            let all = searching.exact(&sample(selves.len()))?;
-            let truth = Found::assemble(&all.valid_queries, all.report, |query, matches| {
-                matches.extend(
-                    all.matches(query)
-                        .filter(|found| found.row != selves[query] as usize),
-                );
-            });
+            let all = sample(selves.len());
+            let truth = searching.without_copies(&all, &searching.exact(&all)?)?;
             let mut recalls = Vec::new();
             for size in (0..MOST_STEPS).map(Sizes::at) {
                 let (k, len) = (
@@ -89,6 +84,7 @@ impl Index {
                     ..searching.clone()
                 };
                 let (found, _) = searching.load(&sample(len))?.walk(&walk)?;
+                let found = searching.without_copies(&all, &found)?;
                 let recall = LADDER.map(|rung| {
                     if rung <= k {
                         recall(&found, &truth, rung).0 as f32
