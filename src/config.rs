@@ -157,7 +157,7 @@ pub(crate) struct Settings {
 }
 
 /// Which inputs are spread over a session's workers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Distribute {
     Auto,
     Always,
@@ -221,8 +221,23 @@ impl Settings {
         }
     }
 
-    fn values(&self) -> (Placement, bool, Option<usize>) {
-        (self.device, self.rewrite, self.budget.limit())
+    fn values(&self) -> impl Eq + Hash + use<> {
+        let Self {
+            device,
+            rewrite,
+            recall,
+            budget,
+            ordinal,
+            distribute,
+        } = self;
+        (
+            *device,
+            *rewrite,
+            recall.to_bits(),
+            budget.limit(),
+            *ordinal,
+            *distribute,
+        )
     }
 }
 

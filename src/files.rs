@@ -18,15 +18,32 @@ use datafusion::datasource::file_format::{FileFormat, FileFormatFactory};
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSinkConfig, FileSource};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::object_store::{ObjectMeta, ObjectStore};
 use datafusion::physical_expr::LexRequirement;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::prelude::SessionContext;
+use datafusion::prelude::{SessionConfig, SessionContext};
 
 const SAMPLE: &str = "format.schema_infer_max_rec";
 
+/// A session as the shell and Python have it: with the extension, paths in `FROM` and [`add_text_formats`].
+/// `memory_limit` caps the host memory of DataFusion's operators.
+pub fn open_session(config: SessionConfig, memory_limit: Option<usize>) -> Result<SessionContext> {
+    let mut runtime = RuntimeEnvBuilder::new();
+    if let Some(limit) = memory_limit {
+        runtime = runtime.with_memory_limit(limit, 1.0);
+    }
+    let mut context = enable_paths(SessionContext::new_with_config_rt(
+        config,
+        runtime.build_arc()?,
+    ));
+    crate::register(&mut context)?;
+    add_text_formats(&context)?;
+    Ok(context)
+}
+
 /// As [`SessionContext::enable_url_table`], by which a path in `FROM` reads a file.
-pub fn enable_paths(context: SessionContext) -> SessionContext {
+fn enable_paths(context: SessionContext) -> SessionContext {
     let paths = Arc::new(Paths(DynamicListTableFactory::default()));
     let catalogs =
         DynamicFileCatalog::new(Arc::clone(context.state().catalog_list()), paths.clone());

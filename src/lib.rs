@@ -26,6 +26,7 @@ pub mod expr_fn;
 pub mod files;
 mod graph;
 mod index;
+mod metrics;
 mod neighbors;
 mod percentile;
 mod planner;

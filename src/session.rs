@@ -52,7 +52,7 @@ pub trait SessionStateBuilderExt {
     /// Adds the extension's settings, functions and rules, and wraps the query planner.
     ///
     /// Call it last: methods such as `with_config` and `with_query_planner` replace what the
-    /// builder held. A second call does nothing.
+    /// builder held. A second call adds nothing.
     #[must_use]
     fn with_cuda(self) -> Self;
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, LargeListArray, OffsetSizeTrait};
 use datafusion::arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::cast;
-use datafusion::arrow::datatypes::{DataType, FieldRef};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{internal_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion_cuda_kernels::distance::Metric;
@@ -47,6 +47,21 @@ pub(crate) fn list_item(data_type: &DataType) -> Option<&FieldRef> {
         | FixedSizeList(item, _) => Some(item),
         _ => None,
     }
+}
+
+/// Lists of any layout, with their items cast. A slice of a list still holds the items of the whole, and
+/// Arrow's cast would convert them all.
+pub(crate) fn cast_items(lists: &dyn Array, item: &DataType) -> Result<LargeListArray> {
+    let own = list_item(lists.data_type()).map_or(item, |own| own.data_type());
+    let lists = cast(lists, &DataType::new_large_list(own.clone(), true))?;
+    let (_, offsets, items, nulls) = lists.as_list::<i64>().clone().into_parts();
+    let (first, end) = (offsets[0] as usize, offsets[lists.len()] as usize);
+    Ok(LargeListArray::try_new(
+        Arc::new(Field::new_list_field(item.clone(), true)),
+        OffsetBuffer::from_lengths(offsets.lengths()),
+        cast(&items.slice(first, end - first), item)?,
+        nulls,
+    )?)
 }
 
 /// The type as which a list's items are read. It is their own for floats and integers.

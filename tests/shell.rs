@@ -169,13 +169,12 @@ async fn answers_a_pipe_at_once() -> Result {
     Ok(())
 }
 
+/// The statements that follow are still run.
 async fn closed_pipe_is_no_error() -> Result {
-    let mut command = shell(&[
-        "--format",
-        "csv",
-        "-c",
-        "SELECT * FROM range(1000000000000)",
-    ]);
+    let folder = tempfile::tempdir()?;
+    let sql = "SELECT * FROM range(1000000000000); SELECT 1; COPY (SELECT 7 AS a) TO 'a.csv'";
+    let mut command = shell(&["--format", "csv", "--quiet", "-c", sql]);
+    command.current_dir(&folder);
     let mut child = command
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
@@ -187,6 +186,7 @@ async fn closed_pipe_is_no_error() -> Result {
         output.status.success() && output.stderr.is_empty(),
         "{output:?}"
     );
+    assert_eq!(fs::read_to_string(folder.path().join("a.csv"))?, "a\n7\n");
     Ok(())
 }
 
@@ -284,5 +284,16 @@ async fn slt_failures() -> Result {
 async fn a_long_expression() -> Result {
     let sql = format!("SELECT {} 0 AS n", "1 + ".repeat(3_000));
     assert_eq!(printed("csv", &sql)?, "n\n3000\n");
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, format!("SELECT {} 0", "(1) + ".repeat(1_000_000)))?;
+    assert_fails(shell(&["-f"]).arg(file.path()), "over 50000 tokens")?;
+    fs::write(
+        &file,
+        format!("SELECT cardinality([{} 0]) AS n", "-1, ".repeat(30_000)),
+    )?;
+    assert_eq!(
+        stdout_of(shell(&["--format=csv", "-f"]).arg(file.path()))?,
+        "n\n30001\n"
+    );
     Ok(())
 }

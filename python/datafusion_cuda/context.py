@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
@@ -16,6 +17,11 @@ Paths: TypeAlias = PathLike | Sequence[PathLike]
 PartitionColumns: TypeAlias = Sequence[tuple[str, str | pa.DataType]]
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
+
+
+def _url(path: str) -> str:
+    """A URL is never taken for a pattern, as the name `data[1].csv` would be."""
+    return Path(os.path.abspath(path)).as_uri() + ("/" if os.path.isdir(path) else "")
 
 
 class SessionConfig(dict[str, object]):
@@ -207,7 +213,7 @@ class SessionContext:
         path: Paths,
         schema: pa.Schema | None = None,
         has_header: bool = True,
-        delimiter: str = ",",
+        delimiter: str | None = None,
         schema_infer_max_records: int | None = None,
         file_extension: str | None = None,
         table_partition_cols: PartitionColumns = (),
@@ -215,10 +221,13 @@ class SessionContext:
         *,
         newlines_in_values: bool | None = None,
     ) -> DataFrame:
-        """As `read_parquet`, for delimited text. Vectors arrive as text, for `to_vector`."""
+        """As `read_parquet`, for delimited text. Vectors arrive as text, for `to_vector`.
+
+        `delimiter` is a comma by default, or a tab in a `.tsv` file.
+        """
         options = {
             "has_header": has_header,
-            "delimiter": ord(delimiter),
+            "delimiter": delimiter and ord(delimiter),
             "newlines_in_values": newlines_in_values,
             "schema_infer_max_rec": schema_infer_max_records,
             "compression": file_compression_type,
@@ -266,12 +275,19 @@ class SessionContext:
         options: Mapping[str, object],
     ) -> DataFrame:
         paths = [os.fspath(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
+        patterns = {p for p in paths if re.search(r"[*?[]", p) and not os.path.exists(p)}
+        local = {path for path in paths if path not in patterns and "://" not in path}
+        for name in local:
+            os.stat(name)  # DataFusion would take a missing path for an empty folder.
         if extension is None:
-            extension = "" if all(map(os.path.isfile, paths)) else f".{kind}"
-        for local in (path for path in paths if not re.search(r"://|[*?[]", path)):
-            os.stat(local)  # DataFusion would take a missing path for an empty folder.
-        if kind != "parquet" and paths and not options["compression"]:
-            options = {**options, "compression": _COMPRESSIONS.get(os.path.splitext(paths[0])[1])}
+            named = (os.path.isfile(p) or (p in patterns and Path(p).suffix) for p in paths)
+            extension = "" if all(named) else f".{kind}"
+        suffixes = Path(paths[0] + extension).suffixes[-2:] if paths else []
+        if kind != "parquet" and suffixes and not options["compression"]:
+            options = {**options, "compression": _COMPRESSIONS.get(suffixes[-1])}
+        if kind == "csv" and ".tsv" in suffixes and options["delimiter"] is None:
+            options = {**options, "delimiter": ord("\t")}
+        paths = [_url(path) if path in local else path for path in paths]
         given = {f"format.{key}": str(value) for key, value in options.items() if value is not None}
         header = None if schema is None else schema.empty_table()
         folders = pa.schema(partitions).empty_table()

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use datafusion::arrow::datatypes::FieldRef;
+use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::catalog::{MemTable, TableProvider};
 use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::datasource::listing::{
@@ -12,13 +12,13 @@ use datafusion::datasource::listing::{
 };
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result as DataFusionResult;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{DataFrame, SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use datafusion_cuda::{CudaOptions, files, parse_size, script};
+use futures::TryStreamExt;
 use pyo3::prelude::*;
 
 use crate::arrow::{Row, Rows};
@@ -33,23 +33,13 @@ pub struct Context(pub SessionContext);
 impl Context {
     #[new]
     fn new(settings: Vec<(String, String)>, memory_limit: Option<&str>) -> Result<Self> {
-        let mut config = SessionConfig::from_env()?
-            .with_information_schema(true)
-            .with_option_extension(CudaOptions::default());
+        let mut config = SessionConfig::from_env()?.with_option_extension(CudaOptions::default());
+        config = config.with_information_schema(true);
         for (name, value) in settings {
             config.options_mut().set(&name, &value)?;
         }
-        let mut runtime = RuntimeEnvBuilder::new();
-        if let Some(limit) = memory_limit {
-            runtime = runtime.with_memory_limit(parse_size(limit)?, 1.0);
-        }
-        let mut context = files::enable_paths(SessionContext::new_with_config_rt(
-            config,
-            runtime.build_arc()?,
-        ));
-        datafusion_cuda::register(&mut context)?;
-        files::add_text_formats(&context)?;
-        Ok(Self(context))
+        let memory_limit = memory_limit.map(parse_size).transpose()?;
+        Ok(Self(files::open_session(config, memory_limit)?))
     }
 
     /// Runs the statements in order, and gives the last one's rows. `values` has one row, with a
@@ -115,18 +105,20 @@ impl Context {
         let listing = ListingOptions::new(factory.create(&state, &options)?)
             .with_file_extension(extension)
             .with_table_partition_cols(folders.fields().iter().map(column).collect());
-        let urls = paths
+        let urls: Vec<_> = paths
             .iter()
             .map(ListingTableUrl::parse)
             .collect::<DataFusionResult<_>>()?;
-        let config = ListingTableConfig::new_with_multi_paths(urls).with_listing_options(listing);
-        let config = match schema {
-            Some(schema) => config.with_schema(Rows::import(&schema)?.schema),
+        let schema = match schema {
+            Some(schema) => Rows::import(&schema)?.schema,
             None => wait(
                 partitions.py(),
-                async move { config.infer_schema(&state).await },
+                infer_schema(state, listing.clone(), urls.clone()),
             )?,
         };
+        let config = ListingTableConfig::new_with_multi_paths(urls)
+            .with_listing_options(listing)
+            .with_schema(schema);
         Frame::scan(&self.0, Arc::new(ListingTable::try_new(config)?))
     }
 
@@ -162,6 +154,27 @@ impl Frame {
     }
 }
 
+/// DataFusion would infer the types from the first path alone, and lose values of the others.
+async fn infer_schema(
+    state: SessionState,
+    listing: ListingOptions,
+    urls: Vec<ListingTableUrl>,
+) -> DataFusionResult<SchemaRef> {
+    let first = urls
+        .first()
+        .ok_or_else(|| plan_datafusion_err!("no path was given"))?;
+    let (store, mut files) = (state.runtime_env().object_store(first)?, Vec::new());
+    for url in &urls {
+        let found = url.list_all_files(&state, &*store, &listing.file_extension);
+        files.extend(found.await?.try_collect::<Vec<_>>().await?);
+    }
+    files.retain(|file| file.size > 0);
+    match files.is_empty() {
+        true => listing.infer_schema(&state, first).await,
+        false => listing.format.infer_schema(&state, &store, &files).await,
+    }
+}
+
 fn unique(stem: &str) -> TableReference {
     static COUNT: AtomicUsize = AtomicUsize::new(1);
     TableReference::bare(format!("{stem}#{}", COUNT.fetch_add(1, Relaxed)))
@@ -190,7 +203,11 @@ async fn plan(
         plan = plan.with_param_values(values.clone())?;
     }
     let frame = context.execute_logical_plan(plan).await?;
-    match frame.logical_plan() {
+    let run = match frame.logical_plan() {
+        LogicalPlan::Analyze(analyze) => &*analyze.input,
+        other => other,
+    };
+    match run {
         LogicalPlan::Dml(_) | LogicalPlan::Copy(_) => context.read_batches(frame.collect().await?),
         _ => Ok(frame),
     }
@@ -215,8 +232,7 @@ impl<'a> LentTables<'a> {
         tables: &HashMap<String, PyRef<'_, Frame>>,
     ) -> DataFusionResult<Vec<TokenWithSpan>> {
         let dialect = script::dialect(self.context)?;
-        let tokens = Tokenizer::new(&*dialect, sql).tokenize_with_location();
-        let mut tokens = tokens.map_err(ParserError::from)?;
+        let mut tokens = script::tokenize(&*dialect, sql)?;
         for token in &mut tokens {
             if let Token::Placeholder(id) = &token.token
                 && let Some(frame) = id.get(1..).and_then(|name| tables.get(name))

@@ -143,7 +143,9 @@ impl ScalarUDFImpl for ModelAsView {
 
     fn coerce_types(&self, types: &[DataType]) -> DataFusionResult<Vec<DataType>> {
         let mut types = self.0.coerce_types(types)?;
-        types[0] = DataType::Utf8View;
+        if let Some(model) = types.first_mut() {
+            *model = DataType::Utf8View;
+        }
         Ok(types)
     }
 

@@ -23,7 +23,8 @@ use tokio::sync::oneshot;
 
 use super::train::Train;
 use crate::config::Settings;
-use crate::execution::{publish_stats, run_blocking};
+use crate::execution::run_blocking;
+use crate::metrics::publish_stats;
 
 thread_local! {
     /// An accumulator is told nothing of its query, so [`TrainExec`] leaves the job on its thread.

@@ -4,11 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, Float32Array, LargeListArray, PrimitiveArray, UInt64Array,
+    Array, ArrayRef, AsArray, Float32Array, LargeListArray, PrimitiveArray, StringViewArray,
+    StructArray, UInt64Array,
 };
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::{cast, is_null, nullif, take};
-use datafusion::arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type};
+use datafusion::arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Field, FieldRef, Float32Type, Float64Type,
+};
 use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
 use datafusion_cuda_kernels::vectors::Values;
@@ -64,10 +67,18 @@ pub(super) fn coerce(function: &str, features: &DataType) -> Result<DataType> {
                     );
                 }
             }
-            Ok(features.clone())
+            // A group's batches are joined, and narrow keys may not reach all the values of several dictionaries.
+            let widen = |field: &FieldRef| match field.data_type() {
+                DataType::Dictionary(_, values) => Field::clone(field)
+                    .with_data_type(DataType::Dictionary(DataType::Int32.into(), values.clone()))
+                    .into(),
+                _ => Arc::clone(field),
+            };
+            Ok(DataType::Struct(fields.iter().map(widen).collect()))
         }
+        // Casting the items would cast, for each slice of a table, those of all its rows.
         (_, Some(item)) if is_number(item.data_type()) => {
-            Ok(DataType::new_large_list(float_type(item.data_type()), true))
+            Ok(DataType::new_large_list(item.data_type().clone(), true))
         }
         _ => plan_err!(
             "{function} needs features as a struct, such as {{km: km}}, or a list of numbers, but was given {features}"
@@ -166,31 +177,57 @@ pub(super) fn view(floats: &ArrayRef) -> Values<'_> {
 }
 
 /// The code of each category of one feature.
-pub(super) struct Codes(HashMap<String, f32>);
+pub(super) struct Codes {
+    texts: HashMap<String, f32>,
+    /// The categories that spell a number, by its bits. pandas makes floats of integers that have a NULL among them.
+    numbers: HashMap<u64, f32>,
+}
 
 impl Codes {
     pub fn new(categories: &[String]) -> Self {
-        Self(
-            categories
-                .iter()
-                .enumerate()
-                .map(|(code, text)| (text.clone(), code as f32))
+        let codes = || (categories.iter().enumerate()).map(|(code, text)| (text, code as f32));
+        Self {
+            texts: codes().map(|(text, code)| (text.clone(), code)).collect(),
+            numbers: (codes().rev())
+                .filter_map(|(text, code)| Some((number_in(text)?, code)))
                 .collect(),
-        )
+        }
     }
 
-    /// Any other text is missing.
+    /// Any other value is missing.
     pub fn encode(&self, column: &dyn Array) -> Result<ArrayRef> {
-        let texts = cast(column, &DataType::Utf8View)?;
-        let code = |text: Option<&str>| {
-            text.and_then(|text| self.0.get(text))
-                .copied()
-                .unwrap_or(f32::NAN)
-        };
-        Ok(Arc::new(Float32Array::from_iter_values(
-            texts.as_string_view().iter().map(code),
-        )))
+        let has_numbers = is_number(column.data_type());
+        let number = |text| self.numbers.get(&number_in(text)?);
+        let code = |text| (self.texts.get(text)).or_else(|| has_numbers.then(|| number(text))?);
+        let texts = to_texts(column)?;
+        let codes = texts
+            .iter()
+            .map(|text| *text.and_then(code).unwrap_or(&f32::NAN));
+        Ok(Arc::new(Float32Array::from_iter_values(codes)))
     }
+}
+
+/// The bits of the number that a text spells, unless doubles cannot tell it from the next integer.
+fn number_in(text: &str) -> Option<u64> {
+    let number: f64 = text.parse().ok()?;
+    (number.abs() < 2f64.powi(53)).then(|| (number + 0.0).to_bits())
+}
+
+/// A cast, even to the same type, would copy the list of a view's buffers, which all the groups of a batch share.
+fn to_texts(column: &dyn Array) -> Result<StringViewArray> {
+    Ok(match column.as_string_view_opt() {
+        Some(texts) => texts.clone(),
+        None => cast(column, &DataType::Utf8View)?.as_string_view().clone(),
+    })
+}
+
+/// The memory of a struct's own rows.
+pub(super) fn size(features: &StructArray) -> Result<usize> {
+    let size = |column: &ArrayRef| match column.as_string_view_opt() {
+        Some(texts) => Ok(size_of_val(&texts.views()[..]) + texts.total_buffer_bytes_used()),
+        None => Ok(column.to_data().get_slice_memory_size()?),
+    };
+    features.columns().iter().map(size).sum()
 }
 
 /// The `most` commonest texts of the columns. Of equally common ones, the lesser come first.
@@ -200,9 +237,7 @@ pub(super) fn commonest<'a>(
 ) -> Result<Vec<String>> {
     let mut counts: HashMap<String, usize> = HashMap::new();
     for column in columns {
-        let texts = cast(column, &DataType::Utf8View)?;
-        texts
-            .as_string_view()
+        to_texts(column)?
             .iter()
             .flatten()
             .for_each(|text| *counts.entry_ref(text).or_default() += 1);

@@ -4,7 +4,7 @@
 //! seals the model in a struct, whose arrays are shared, under a NULL, which prints as one word.
 //! The text's address then tells that it is the same model.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ use super::features::Codes;
 use super::predict::Predict;
 use crate::execution::failure;
 
-/// A query remembers this many addresses.
+/// A query remembers this many addresses, and one more for each that it forgot too soon.
 const MOST_KNOWN: usize = 64;
 
 const SEALED: &str = "sealed model";
@@ -45,16 +45,28 @@ pub(super) struct Loaded {
 
 /// The models that one call in one query has met, by the address and length of their text.
 #[derive(Default)]
-pub(super) struct KnownModels(Mutex<HashMap<(usize, usize), Arc<Loaded>>>);
+pub(super) struct KnownModels(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    models: HashMap<(usize, usize), Arc<Loaded>>,
+    /// A join gives the same views batch after batch. Other text is copied, so its addresses recur by chance.
+    views_met: HashSet<(usize, usize)>,
+    extra_room: usize,
+}
 
 impl KnownModels {
     /// `text` lies in `column`.
     pub fn get(&self, function: &str, column: &ArrayRef, text: &str) -> Result<Arc<Loaded>> {
-        let (mut known, place) = (self.0.lock(), place_of(text));
-        if let Some(loaded) = known.get(&place) {
+        let (known, place) = (&mut *self.0.lock(), place_of(text));
+        if let Some(loaded) = known.models.get(&place) {
             return Ok(Arc::clone(loaded));
-        } else if known.len() == MOST_KNOWN {
-            known.clear();
+        }
+        if *column.data_type() == DataType::Utf8View && !known.views_met.insert(place) {
+            known.extra_room += 1;
+        }
+        if known.models.len() >= MOST_KNOWN + known.extra_room {
+            known.models.clear();
         }
         let forest = Forest::shared(text).map_err(failure(function))?;
         let codes = forest
@@ -68,7 +80,7 @@ impl KnownModels {
             codes,
             _text: Arc::clone(column),
         });
-        known.insert(place, Arc::clone(&loaded));
+        known.models.insert(place, Arc::clone(&loaded));
         Ok(loaded)
     }
 }

@@ -241,6 +241,13 @@ impl TableFunction for NodeTable {
             .alias(node.name());
         let kept = || others.iter().cloned().map(Expr::Column);
         let layout = to_structs(&[])?;
+        if let Some(Column { name, .. }) =
+            (others.iter()).find(|column| layout.column_by_name(&column.name).is_some())
+        {
+            return plan_err!(
+                "{NAME} adds a column '{name}', but the models have one: rename it in a subquery"
+            );
+        }
         let fields = layout
             .column_names()
             .into_iter()

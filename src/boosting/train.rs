@@ -227,8 +227,12 @@ impl Rows {
         let count = features::count(features).unwrap_or(0);
         let held = match features.as_list_opt::<i64>() {
             // The list, and its copy by column.
-            Some(lists) => 2 * rows * count * lists.value_type().primitive_width().unwrap_or(8),
-            None => features.to_data().get_slice_memory_size()?,
+            Some(lists) => {
+                let size = |item: &DataType| item.primitive_width().unwrap_or(8);
+                let item = lists.value_type();
+                rows * count * (size(&item) + size(&features::float_type(&item)))
+            }
+            None => features::size(features.as_struct())?,
         };
         let working = count.next_multiple_of(32) + ROW_BYTES + CLASS_BYTES * self.options.num_class;
         self.bytes += held + rows * working;
@@ -236,13 +240,13 @@ impl Rows {
         Ok(())
     }
 
-    fn train(&self) -> Result<String> {
+    /// Without a row that has features there is no model.
+    fn train(&self) -> Result<Option<String>> {
         let last = self.types.len() - 1;
-        let count = self
-            .batches
-            .iter()
-            .find_map(|batch| features::count(&batch[last]))
-            .unwrap_or(0);
+        let mut batches = self.batches.iter();
+        let Some(count) = batches.find_map(|batch| features::count(&batch[last])) else {
+            return Ok(None);
+        };
         let split = |batch: &Vec<ArrayRef>| features::columns(&self.name, &batch[last], count);
         let columns: Vec<_> = self.batches.par_iter().map(split).collect::<Result<_>>()?;
         let describe = |(index, name): (usize, String)| {
@@ -301,7 +305,7 @@ impl Rows {
             targets: &targets,
         };
         let model = boosting::train(&exec::current_job(), training).map_err(failure(&self.name))?;
-        Ok(model.to_text(&self.options))
+        Ok(Some(model.to_text(&self.options)))
     }
 }
 
@@ -356,11 +360,7 @@ impl Accumulator for Rows {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(ScalarValue::Utf8View(
-            (!self.batches.is_empty())
-                .then(|| self.train())
-                .transpose()?,
-        ))
+        self.train().map(ScalarValue::Utf8View)
     }
 
     fn size(&self) -> usize {

@@ -155,7 +155,13 @@ impl ScalarUDFImpl for DistanceFunction {
         } else {
             let [_, _] = take_function_args(&self.name, types)?;
         }
-        for vector in &types[..2] {
+        for vector in &mut coerced[..2] {
+            // DataFusion's own functions read lists of text.
+            if self.metric != Metric::BitHamming
+                && list_item(vector).is_some_and(|item| item.data_type().is_string())
+            {
+                *vector = DataType::new_large_list(DataType::Float64, true);
+            }
             check_type(&self.name, vector, self.metric)?;
         }
         if self.metric == Metric::BitHamming {

@@ -15,7 +15,7 @@ use datafusion::logical_expr::{
 use datafusion_cuda_kernels::distance::Metric;
 
 use super::SECTION;
-use crate::vector::check_type;
+use crate::vector::{cast_items, check_type};
 
 const NAME: &str = "to_vector";
 /// The characters of bad text that an error repeats.
@@ -83,7 +83,10 @@ impl ScalarUDFImpl for ToVector {
 fn convert(args: &[ArrayRef]) -> Result<ArrayRef> {
     let [given] = take_function_args(NAME, args)?;
     let Some(texts) = given.as_string_view_opt() else {
-        return Ok(cast(given, &vector_type())?);
+        return Ok(cast(
+            &cast_items(given, &DataType::Float32)?,
+            &vector_type(),
+        )?);
     };
     let mut vectors = ListBuilder::new(Float32Builder::new());
     for text in texts {
@@ -122,7 +125,10 @@ fn parse(text: &str, values: &mut Float32Builder) -> Result<()> {
     };
     // NumPy prints an array without commas.
     match inside.contains(',') {
-        true => inside.split(',').map(str::trim).try_for_each(&mut append),
+        // Python ends a tuple of one with a comma.
+        true => (inside.split_terminator(','))
+            .map(str::trim)
+            .try_for_each(&mut append),
         false => inside.split_whitespace().try_for_each(&mut append),
     }
 }

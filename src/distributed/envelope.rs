@@ -31,6 +31,7 @@ use datafusion_proto::protobuf::{PhysicalExprNode, PhysicalPlanNode};
 use prost::Message;
 use prost::bytes::Bytes;
 
+use super::lossy::is_lossy;
 use super::placement::memory_bytes;
 use super::{Plan, watched};
 use crate::codec::{PhysicalCodec, bind_subqueries, reading};
@@ -109,9 +110,14 @@ pub(super) fn can_send(stage: &Plan, config: &SessionConfig) -> bool {
         ))
     };
     let light = Arc::clone(stage).transform_down(lighten).data();
-    let written = light.and_then(|plan| write(plan, config));
+    let is_faithful = |plan: &Plan| plan.exists(|node| Ok(is_lossy(node))).is_ok_and(|any| !any);
+    let written = light
+        .ok()
+        .filter(is_faithful)
+        .and_then(|plan| write(plan, config).ok());
     // Protobuf reads messages only to a certain depth.
-    held <= MOST_MEMORY_BYTES && written.is_ok_and(|bytes| PhysicalPlanNode::decode(bytes).is_ok())
+    held <= MOST_MEMORY_BYTES
+        && written.is_some_and(|bytes| PhysicalPlanNode::decode(bytes).is_ok())
 }
 
 fn codec(config: &SessionConfig) -> PhysicalCodec {

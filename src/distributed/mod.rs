@@ -9,6 +9,7 @@
 mod channel;
 mod envelope;
 mod join;
+mod lossy;
 mod number;
 mod placement;
 mod planner;

@@ -124,7 +124,7 @@ pub(super) fn route(event: RouteTasksEvent<'_>) -> Option<Result<RouteTasksEvent
     (urls.len() == event.task_count).then(|| Ok(RouteTasksEventResponse::new(urls)))
 }
 
-fn source<T: DataSource>(plan: &Plan) -> Option<&T> {
+pub(super) fn source<T: DataSource>(plan: &Plan) -> Option<&T> {
     plan.downcast_ref::<DataSourceExec>()?
         .data_source()
         .downcast_ref()

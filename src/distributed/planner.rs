@@ -23,6 +23,7 @@ use datafusion_distributed::{
     SessionStateBuilderExt,
 };
 
+use super::lossy::reads_json_array;
 use super::placement::memory_bytes;
 use super::shape::{shape, with_children};
 use super::{Plan, envelope};
@@ -40,7 +41,9 @@ impl QueryPlanner for Spreading {
         session: &dyn Session,
     ) -> Result<Plan> {
         let plan = self.0.create_physical_plan(logical, session).await?;
-        if Settings::of(session.config_options())?.distribute == Distribute::Never {
+        if Settings::of(session.config_options())?.distribute == Distribute::Never
+            || reads_json_array(logical)?
+        {
             return Ok(plan);
         }
         if DistributedConfig::from_session_config(session.config())?.dynamic_task_count {
@@ -111,7 +114,7 @@ async fn spread(plan: Plan, takes_one: bool, session: &dyn Session) -> Result<Pl
     let stays =
         |node: &Plan| Ok(node.is::<ScalarSubqueryExec>() || node.is::<RecursiveQueryExec>());
     if (takes_one || plan.output_partitioning().partition_count() == 1) && !plan.exists(stays)? {
-        // The library fails on some inputs that it cannot divide, such as a few compressed files.
+        // The library fails on some inputs that it cannot divide.
         match cut_into_stages(shape(Arc::clone(&plan), session.config())?, session).await {
             Ok(staged) if !staged.is::<DistributedExec>() => return Ok(plan),
             Ok(staged) if can_run(&staged, session)? => return Ok(staged),

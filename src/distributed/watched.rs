@@ -23,7 +23,7 @@ use futures::StreamExt;
 
 use super::shape::with_children;
 use super::{Plan, wire};
-use crate::execution::as_counters;
+use crate::metrics::as_counters;
 
 pub(super) fn watch(plan: Plan) -> Result<Plan> {
     let watch = |node| Ok(Transformed::yes(Watched::plan(node, false)));

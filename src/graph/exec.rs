@@ -25,7 +25,8 @@ use super::functions::Function;
 use super::nodes::Nodes;
 use super::output::Output;
 use crate::config::Settings;
-use crate::execution::{publish_stats, run_blocking, task_of};
+use crate::execution::{run_blocking, task_of};
+use crate::metrics::{publish_stats, set_share};
 use crate::neighbors::exec::table::Table;
 use crate::neighbors::options::{describe, show};
 
@@ -188,12 +189,7 @@ fn run(output: &Output, table: Table, metrics: &ExecutionPlanMetricsSet) -> Resu
     for (name, rows) in report.ways().into_iter().filter(|way| way.1 > 0) {
         summary().counter(name, 0).add(rows);
     }
-    // In parts of a million, as a ratio is of two integers.
-    let share = |name: &'static str, share: f64| {
-        let ratio = summary().ratio_metrics(name, 0);
-        ratio.add_part((1e6 * share).round() as usize);
-        ratio.add_total(1_000_000);
-    };
+    let share = |name: &'static str, share| set_share(&summary().ratio_metrics(name, 0), share);
     share("estimated_recall", report.estimated_recall());
     if report.by_descent > 0 {
         share("seed_recall", report.seeded / report.by_descent as f64);

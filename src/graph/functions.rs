@@ -5,6 +5,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{DocSection, Documentation, LogicalPlan};
 
 use super::operation::GraphOperation;
+use crate::index::metric_of;
+use crate::neighbors::options::with_metric;
 use crate::planner::{Call, TableFunction};
 
 const SECTION: DocSection = DocSection {
@@ -103,10 +105,12 @@ impl TableFunction for Function {
     fn plan(&self, call: &mut Call<'_>) -> Result<LogicalPlan> {
         let relation = call.relation("rel")?;
         let mut columns = call.columns("partition_by", [&relation])?.concat();
-        columns.extend([
+        let (id, vector) = (
             call.column("id", &relation)?,
             call.column("vec", &relation)?,
-        ]);
+        );
+        let own_metric = metric_of(&relation, &vector);
+        columns.extend([id, vector]);
         let names = match self {
             Self::NearDuplicates => ["id", "cluster_id", "cluster_size"]
                 .map(String::from)
@@ -126,10 +130,11 @@ impl TableFunction for Function {
                 names
             }
         };
+        let options = own_metric.into_iter().fold(call.options()?, with_metric);
         GraphOperation {
             function: *self,
             names,
         }
-        .plan(relation, columns, call.options()?)
+        .plan(relation, columns, options)
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use datafusion::arrow::array::{Array, ArrayRef, make_comparator};
-use datafusion::arrow::compute::{SortOptions, concat};
+use datafusion::arrow::compute::SortOptions;
 use datafusion::arrow::util::display::array_value_to_string;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use super::exec::Spec;
 use crate::neighbors::exec::base::{Arrangement, Keys, Layout};
-use crate::neighbors::exec::table::Table;
+use crate::neighbors::exec::table::{Table, concat_keys};
 use crate::planner::TableFunction;
 
 pub(super) struct Nodes {
@@ -41,7 +41,7 @@ impl Nodes {
     /// The table must have a row.
     pub fn new(spec: &Spec, table: Table) -> Result<Self> {
         let function = spec.function.name();
-        let ids = concat(&table.column(spec.keys))?;
+        let ids = concat_keys(&table.column(spec.keys))?;
         let ties = match check_ids(function, &ids)? {
             Order::Ascending => &[][..],
             Order::Other => &[SortOptions::default()],

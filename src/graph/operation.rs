@@ -17,9 +17,6 @@ use crate::neighbors::options;
 use crate::planner::{Operation, Options, Planned, TableFunction, node};
 use crate::vector::check_type;
 
-/// The recall of a named approximate algorithm, unless one is given.
-const DEFAULT_RECALL: f64 = 0.95;
-
 /// Its one input has the keys of the partitions, the id, and the vector.
 #[derive(Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]
@@ -57,7 +54,7 @@ impl GraphOperation {
         let algorithm = options::choice(name, options, "algorithm", &algorithms)?;
         let default_recall = match algorithm {
             Algorithm::Auto | Algorithm::Exact => 1.0,
-            _ => DEFAULT_RECALL,
+            _ => options::DEFAULT_RECALL,
         };
         Ok(Graph {
             search,
@@ -82,7 +79,10 @@ impl Operation for GraphOperation {
     }
 
     fn schema(&self, inputs: &[LogicalPlan]) -> Result<DFSchema> {
-        let id = type_from_end(&inputs[0], 1);
+        let id = match type_from_end(&inputs[0], 1) {
+            DataType::Dictionary(_, values) => values,
+            plain => plain,
+        };
         let types = [id, id, &DataType::UInt64, &DataType::Float64];
         let field =
             |(name, data_type): (&String, &DataType)| Field::new(name, data_type.clone(), false);

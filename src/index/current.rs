@@ -82,8 +82,13 @@ impl Index {
     /// The last snapshot that any process has committed.
     pub async fn refresh(&self) -> Result<Arc<Snapshot>> {
         let (current, started) = (self.current(), Instant::now());
-        let snapshot = match &self.definition.storage {
-            Some(storage) if storage.has_moved_on(current.version).await? => {
+        let snapshot = match self
+            .definition
+            .storage
+            .as_ref()
+            .zip(current.manifest.as_ref())
+        {
+            Some((storage, manifest)) if storage.has_moved_on(manifest).await? => {
                 self.catch_up(storage).await?
             }
             _ => current,

@@ -80,6 +80,9 @@ impl TableProviderFactory for Factory {
             }
             Err(error) => return Err(error),
         };
+        if storage.is_some() && !statement.column_defaults.is_empty() {
+            return plan_err!("{FORMAT} cannot store a DEFAULT: give the value in each INSERT");
+        }
         let index = match (given.text("from"), statement.schema.fields().is_empty()) {
             (None, true) => self.open(session, &location, storage, &given).await?,
             (Some(_), false) => {
@@ -89,7 +92,7 @@ impl TableProviderFactory for Factory {
             }
             (from, _) => {
                 let source = match from {
-                    Some(from) => source(session, from).await?,
+                    Some(from) => analysed(session, from).await?,
                     None => LogicalPlan::EmptyRelation(EmptyRelation {
                         produce_one_row: false,
                         schema: Arc::clone(&statement.schema),
@@ -179,7 +182,13 @@ impl Factory {
             None => self.claim(&definition.location, Weak::new())?,
         }
         let job = Settings::of(session.config_options())?.job();
-        let input = session.create_physical_plan(source).await?;
+        // Only a statement that has started gives `now()` a value.
+        let mut state = session.as_any().downcast_ref::<SessionState>().cloned();
+        state
+            .iter_mut()
+            .for_each(SessionState::mark_start_execution);
+        let planner = state.as_ref().map_or(session, |state| state);
+        let input = planner.create_physical_plan(source).await?;
         let (change, _reservation) = Change::read(
             Kind::Overwrite(0),
             input,
@@ -266,11 +275,17 @@ impl<'a> Given<'a> {
     }
 }
 
-/// The rows that `'from'` stands for: a table, a view, a file, or a query and no other statement.
-async fn source(session: &dyn Session, from: &str) -> Result<LogicalPlan> {
+/// The [`source`] with its true types. Until it is analysed, a `CASE` or a `UNION` has that of its first branch.
+async fn analysed(session: &dyn Session, from: &str) -> Result<LogicalPlan> {
     let Some(state) = session.as_any().downcast_ref::<SessionState>() else {
         return not_impl_err!("{FORMAT} can read 'from' only in a SessionContext");
     };
+    let plan = source(state, from).await?;
+    (state.analyzer()).execute_and_check(plan, state.config_options(), |_, _| {})
+}
+
+/// The rows that `'from'` stands for: a table, a view, a file, or a query and no other statement.
+async fn source(state: &SessionState, from: &str) -> Result<LogicalPlan> {
     let parsed = state.sql_to_statement(from, &state.config_options().sql_parser.dialect);
     if let Ok(Statement::Statement(statement)) = &parsed
         && let ast::Statement::Query(_) = **statement

@@ -28,7 +28,7 @@ use super::change::{Change, Kind};
 use super::current::Index;
 use super::factory::FORMAT;
 use crate::config::Settings;
-use crate::execution::publish_stats;
+use crate::metrics::publish_stats;
 use crate::neighbors::exec::table::collect;
 use crate::neighbors::options::show;
 

@@ -6,6 +6,7 @@ pub(crate) mod knn_join;
 mod operation;
 pub(crate) mod options;
 mod rewrite;
+mod sides;
 
 use datafusion::execution::SessionStateBuilder;
 

@@ -1,5 +1,6 @@
 //! The logical form of a neighbour join, which the function and the rewrites both plan.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use datafusion::arrow::compute::SortOptions;
@@ -9,13 +10,16 @@ use datafusion::common::{DFSchema, TableReference, plan_datafusion_err, plan_err
 use datafusion::error::Result;
 use datafusion::logical_expr::type_coercion::binary::comparison_coercion;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, SortExpr};
+use datafusion::physical_expr::expressions::cast;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion_cuda_kernels::index::{Algorithm, Request};
 use datafusion_cuda_kernels::neighbors::Search;
 
 use super::exec::{Base, Condition, Function, KnnJoinExec, NullDistances, Spec, sql_radius};
 use super::knn_join::NAME;
 use super::options;
+use super::sides::{self, physical_columns};
 use crate::config::Settings;
 use crate::index::IndexBase;
 use crate::planner::{Operation, Options, Planned, node};
@@ -84,20 +88,12 @@ impl KnnJoin {
             rank: self.rank,
             distance: self.distance,
         };
-        let (mut query_keys, mut base_keys) = (Vec::new(), Vec::new());
         let (queries, base) = (self.queries.plan.schema(), self.base.plan.schema());
-        for [left, right] in self.keys {
-            let types = (left.get_type(queries)?, right.get_type(base)?);
-            let common = comparison_coercion(&types.0, &types.1).ok_or_else(|| {
-                plan_datafusion_err!(
-                    "{NAME} cannot partition by {left}: it is {} in the queries and {} in the base",
-                    types.0,
-                    types.1
-                )
-            })?;
-            query_keys.push(left.cast_to(&common, queries)?);
-            base_keys.push(right.cast_to(&common, base)?);
+        for [left, right] in &self.keys {
+            key_type(left, &left.get_type(queries)?, &right.get_type(base)?)?;
         }
+        let keys = self.keys.into_iter().map(|[left, right]| (left, right));
+        let (query_keys, mut base_keys): (Vec<_>, Vec<_>) = keys.unzip();
         base_keys.extend(self.ties.into_iter().map(|tie| tie.expr));
         let inputs = vec![self.queries.input(query_keys)?, self.base.input(base_keys)?];
         if options.are_bound() {
@@ -105,6 +101,14 @@ impl KnnJoin {
         }
         node(operation, inputs, options)
     }
+}
+
+fn key_type(key: impl Display, query: &DataType, base: &DataType) -> Result<DataType> {
+    comparison_coercion(query, base).ok_or_else(|| {
+        plan_datafusion_err!(
+            "{NAME} cannot partition by {key}: it is {query} in the queries and {base} in the base"
+        )
+    })
 }
 
 impl Side {
@@ -137,6 +141,31 @@ impl KnnJoinOperation {
     fn widths(&self, inputs: &[LogicalPlan]) -> [usize; 2] {
         let width = |input: &LogicalPlan| input.schema().fields().len() - self.keys - 1;
         [width(&inputs[0]), width(&inputs[1]) - self.ties.len()]
+    }
+
+    /// The inputs, with each key cast to one type. DataFusion settles the type of a `UNION` or a `CASE` only
+    /// after the join is first planned.
+    fn with_common_keys(&self, planned: &Planned<'_>) -> Result<[Arc<dyn ExecutionPlan>; 2]> {
+        let mut inputs = take_function_args(NAME, planned.inputs.iter().cloned())?;
+        let widths = self.widths(planned.logical_inputs);
+        for key in 0..self.keys {
+            let field = |side: usize| inputs[side].schema().field(widths[side] + key).clone();
+            let common = key_type(
+                format!("key {}", key + 1),
+                field(0).data_type(),
+                field(1).data_type(),
+            )?;
+            for (input, width) in inputs.iter_mut().zip(widths) {
+                let schema = input.schema();
+                if *schema.field(width + key).data_type() != common {
+                    let mut columns = physical_columns(&schema, 0..schema.fields().len());
+                    let column = &mut columns[width + key].0;
+                    *column = cast(Arc::clone(column), &schema, common.clone())?;
+                    *input = Arc::new(ProjectionExec::try_new(columns, Arc::clone(input))?);
+                }
+            }
+        }
+        Ok(inputs)
     }
 
     /// The columns of `schema` that the condition reads.
@@ -256,7 +285,7 @@ impl Operation for KnnJoinOperation {
         };
         let settings = Settings::of(planned.session.config_options())?;
         let mut request = self.request(planned.options, planned.logical_inputs)?;
-        let [queries, base] = take_function_args(NAME, planned.inputs.iter().cloned())?;
+        let [queries, base] = self.with_common_keys(&planned)?;
         // The partitions of an index are searched as those of a plain table are.
         let index = IndexBase::of(&base, request.search.metric).filter(|_| self.keys == 0);
         if let (Origin::Rewrite { .. }, Some(_)) = (self.origin, &index) {
@@ -277,6 +306,13 @@ impl Operation for KnnJoinOperation {
             schema: Arc::clone(planned.schema.inner()),
             settings,
         };
+        let is_plain_sql = matches!(self.origin, Origin::Rewrite { .. });
+        if is_plain_sql
+            && index.is_none()
+            && sides::pays_to_swap(&spec, &queries, &base, planned.session)
+        {
+            return sides::swapped(spec, queries, base);
+        }
         let base = index.map_or(Base::Plan(base), Base::Index);
         Ok(Arc::new(KnnJoinExec::new(queries, base, Arc::new(spec))))
     }

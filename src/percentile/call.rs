@@ -87,7 +87,11 @@ impl Kind {
             value.data_type
         }];
         if self.is_weighted() {
-            coerced.push(match &types[1] {
+            let weight = match &types[1] {
+                DataType::Dictionary(_, values) => values,
+                plain => plain,
+            };
+            coerced.push(match weight {
                 weight if weight.is_unsigned_integer() => DataType::UInt64,
                 weight if weight.is_integer() || weight.is_null() => DataType::Int64,
                 weight if weight.is_numeric() => DataType::Float64,
@@ -194,7 +198,15 @@ impl Call {
         let p = kind.takes_fractions().then(|| constants.next()).flatten();
         let output = match p {
             Some(p) => {
-                let ascending = |fraction| if descending { 1.0 - fraction } else { fraction };
+                // In doubles 1 - 0.7 is over 0.3, and would reach past a row.
+                let from_top = |fraction: f64| (1e15 - 1e15 * fraction) / 1e15;
+                let ascending = |fraction| {
+                    if descending {
+                        from_top(fraction)
+                    } else {
+                        fraction
+                    }
+                };
                 Output::Percentiles(
                     constant_fractions(name, p)?
                         .into_iter()

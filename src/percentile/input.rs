@@ -54,7 +54,7 @@ impl Input {
 
         let mut weights = columns
             .get(1)
-            .map(|weights| repeat_counts(call, weights, kept.as_ref()))
+            .map(|weights| repeat_counts(weights, kept.as_ref()))
             .transpose()?;
         if let Some(weights) = &weights {
             let counts = BooleanBuffer::collect_bool(len, |row| weights[row] > 0);
@@ -153,16 +153,11 @@ fn compact<T: Copy + Default>(values: &[T], kept: &BooleanBuffer) -> Vec<T> {
 }
 
 /// Each weight as a count. Only the rows that are `kept` are checked.
-fn repeat_counts(
-    call: &Call,
-    weights: &dyn Array,
-    kept: Option<&BooleanBuffer>,
-) -> Result<ScalarBuffer<u64>> {
+fn repeat_counts(weights: &dyn Array, kept: Option<&BooleanBuffer>) -> Result<ScalarBuffer<u64>> {
     let is_kept = |row: &usize| kept.is_none_or(|kept| kept.value(*row));
     let refuse = |weight: &dyn std::fmt::Display| {
         exec_err!(
-            "{} needs each weight to be a whole number from 0 up, but was given {weight}",
-            call.kind.name()
+            "a weighted percentile or digest needs each weight to be a whole number from 0 up, but was given {weight}"
         )
     };
     if let Some(weights) = weights.as_primitive_opt::<UInt64Type>() {

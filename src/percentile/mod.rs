@@ -24,6 +24,7 @@ use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 
 use self::call::Kind;
 use self::function::DigestAggregate;
+pub(crate) use self::rewrite::within_pool;
 use self::scalar::{DigestFunction, Reading};
 
 pub(crate) fn register(builder: &mut SessionStateBuilder) {

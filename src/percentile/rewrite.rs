@@ -1,11 +1,13 @@
 //! Gives each percentile aggregate the session's settings, checks its constants while planning,
 //! and puts ours in place of DataFusion's `approx_percentile_cont` and its kin.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
+use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool};
 use datafusion::functions_aggregate::approx_median::ApproxMedian;
 use datafusion::functions_aggregate::approx_percentile_cont::ApproxPercentileCont;
 use datafusion::functions_aggregate::approx_percentile_cont_with_weight::ApproxPercentileContWithWeight;
@@ -17,6 +19,9 @@ use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use super::call::{Call, Kind};
 use super::function::DigestAggregate;
 use crate::config::Settings;
+
+/// A batch of 8,192 large groups' states takes about this much.
+const SMALL_POOL: usize = 1 << 30;
 
 #[derive(Debug)]
 pub(super) struct ConfigurePercentiles;
@@ -74,6 +79,36 @@ impl OptimizerRule for ConfigurePercentiles {
         };
         plan.map_expressions(|expr| expr.transform_down(configure))
     }
+}
+
+/// Gives grouped calls back to DataFusion's own functions if the memory pool is small. It spills batches of
+/// many groups, whose states are far larger with ours. A rule cannot see the pool, so the planner calls this.
+pub(crate) fn within_pool<'a>(
+    plan: &'a LogicalPlan,
+    pool: &dyn MemoryPool,
+) -> Result<Cow<'a, LogicalPlan>> {
+    if !matches!(pool.memory_limit(), MemoryLimit::Finite(..SMALL_POOL)) {
+        return Ok(Cow::Borrowed(plan));
+    }
+    let restore = |mut expr: Expr| {
+        if let Expr::AggregateFunction(call) = &mut expr
+            && let Some(own) =
+                DigestAggregate::of(&call.func).and_then(|ours| ours.replaces.clone())
+        {
+            call.func = own;
+            return Ok(Transformed::yes(expr));
+        }
+        Ok(Transformed::no(expr))
+    };
+    let restored = plan
+        .clone()
+        .transform_down_with_subqueries(|plan| match &plan {
+            LogicalPlan::Aggregate(aggregate) if !aggregate.group_expr.is_empty() => {
+                plan.map_expressions(|expr| expr.transform_down(restore))
+            }
+            _ => Ok(Transformed::no(plan)),
+        });
+    Ok(Cow::Owned(restored?.data))
 }
 
 /// Where an aggregate is called.

@@ -15,6 +15,7 @@ use datafusion_cuda_kernels::digest::{Digest, Entry};
 
 use super::value::{ValueType, element_type, lists};
 use crate::execution::kernel_error;
+use crate::vector::cast_items;
 
 const VERSION: i32 = 1;
 const NAMES: [&str; 6] = [
@@ -149,20 +150,11 @@ impl DigestReader {
             Some(digests) => digests.clone(),
             None => StructArray::new_null(fields(value), column.len()),
         };
-        let read = |index: usize, data_type: &DataType| -> Result<ArrayRef> {
-            let column = digests.column_by_name(NAMES[index]);
-            Ok(cast(
-                column.ok_or_else(|| malformed("it lacks a field"))?,
-                data_type,
-            )?)
+        let field = |index: usize| {
+            (digests.column_by_name(NAMES[index])).ok_or_else(|| malformed("it lacks a field"))
         };
-        let list = |index, element: &DataType| -> Result<LargeListArray> {
-            Ok(
-                read(index, &DataType::new_large_list(element.clone(), true))?
-                    .as_list()
-                    .clone(),
-            )
-        };
+        let read = |index, data_type| Ok::<_, DataFusionError>(cast(field(index)?, data_type)?);
+        let list = |index, element| cast_items(field(index)?, element);
         let lists = [
             list(2, &value.data_type)?,
             list(3, &DataType::Int64)?,

@@ -173,6 +173,10 @@ impl<'a> Call<'a> {
             let mut columns = relations.map(|_| Expr::default());
             for (column, relation) in columns.iter_mut().zip(relations) {
                 *column = self.over(argument.clone(), relation)?;
+                if !column.any_column_refs() && !column.is_volatile() {
+                    let function = self.function.name();
+                    return plan_err!("{function} needs a column as {option}, but got {argument}");
+                }
             }
             Ok(columns)
         };

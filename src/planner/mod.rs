@@ -52,6 +52,8 @@ pub(crate) trait TableFunction: Debug + Send + Sync + 'static {
 pub(crate) fn register(builder: &mut SessionStateBuilder) {
     catalog::register(builder);
     physical::register(builder);
+    let rules = builder.optimizer_rules().get_or_insert_default();
+    rules.push(Arc::new(node::RaiseFilters));
 }
 
 pub(crate) fn add_table_function(builder: &mut SessionStateBuilder, function: impl TableFunction) {

@@ -7,10 +7,12 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use datafusion::catalog::Session;
+use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{Expr, Extension, Filter, LogicalPlan, UserDefinedLogicalNodeCore};
 use datafusion::logical_expr_common::dyn_eq::{DynEq, DynHash};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::filter::FilterExec;
 
@@ -49,10 +51,7 @@ pub(crate) fn node(
     inputs: Vec<LogicalPlan>,
     options: Options,
 ) -> Result<LogicalPlan> {
-    let node = Node::new(Arc::new(operation), inputs, options, Vec::new())?;
-    Ok(LogicalPlan::Extension(Extension {
-        node: Arc::new(node),
-    }))
+    Node::new(Arc::new(operation), inputs, options, Vec::new()).map(Node::into_plan)
 }
 
 #[derive(Clone, Debug)]
@@ -79,6 +78,11 @@ impl Node {
             options,
             filters,
         })
+    }
+
+    fn into_plan(self) -> LogicalPlan {
+        let node = Arc::new(self);
+        LogicalPlan::Extension(Extension { node })
     }
 
     pub fn of(plan: &LogicalPlan) -> Option<&Self> {
@@ -136,6 +140,36 @@ impl Node {
     }
 }
 
+/// Puts the conditions that a node took back above it, where their parameters and subqueries are seen.
+#[derive(Debug)]
+pub(super) struct RaiseFilters;
+
+impl OptimizerRule for RaiseFilters {
+    fn name(&self) -> &str {
+        "cuda_raise_filters"
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        Some(ApplyOrder::BottomUp)
+    }
+
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        _: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>> {
+        let Some(node) = Node::of(&plan).filter(|node| !node.filters.is_empty()) else {
+            return Ok(Transformed::no(plan));
+        };
+        let mut node = node.clone();
+        let mut filters = std::mem::take(&mut node.filters).into_iter();
+        let above = |plan, filter| Filter::try_new(filter, Arc::new(plan)).map(LogicalPlan::Filter);
+        filters
+            .try_fold(node.into_plan(), above)
+            .map(Transformed::yes)
+    }
+}
+
 impl UserDefinedLogicalNodeCore for Node {
     fn name(&self) -> &str {
         self.operation.name()
@@ -168,6 +202,12 @@ impl UserDefinedLogicalNodeCore for Node {
         let mut filters = self.filters.clone();
         if let Some(filter) = self.intercept(&inputs) {
             filters.push(filter.clone());
+            inputs.clone_from(&self.inputs);
+        }
+        // DataFusion offers to read a struct's fields below the node, in columns that it appends. It
+        // gives that up when they are not in the result.
+        let width = |plan: &LogicalPlan| plan.schema().fields().len();
+        if (inputs.iter().zip(&self.inputs)).any(|(new, old)| width(new) > width(old)) {
             inputs.clone_from(&self.inputs);
         }
         let options = self.options.with_expressions(exprs);

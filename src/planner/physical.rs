@@ -21,6 +21,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner};
 
 use super::node::Node;
+use crate::percentile::within_pool;
 
 type SharedPlanner = Arc<dyn QueryPlanner + Send + Sync>;
 
@@ -53,7 +54,8 @@ impl QueryPlanner for Extended {
         session: &dyn Session,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(Self)]);
-        planner.create_physical_plan(plan, session).await
+        let plan = within_pool(plan, &*session.runtime_env().memory_pool)?;
+        planner.create_physical_plan(&plan, session).await
     }
 }
 
@@ -85,7 +87,8 @@ impl QueryPlanner for Wrapper {
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let lowered = plan.clone().transform_down_with_subqueries(|plan| {
+        let plan = within_pool(plan, &*session.runtime_env().memory_pool)?.into_owned();
+        let lowered = plan.transform_down_with_subqueries(|plan| {
             let Some(node) = Node::of(&plan) else {
                 return Ok(Transformed::no(plan));
             };

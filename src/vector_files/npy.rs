@@ -78,7 +78,7 @@ pub(super) fn layout(head: &[u8], size: u64) -> Result<Layout, String> {
     // Stacking the outputs of a model that takes batches leaves an axis of length 1.
     while let Some(axis) = lengths
         .iter()
-        .position(|&length| length == 1)
+        .rposition(|&length| length == 1)
         .filter(|_| lengths.len() > 2)
     {
         lengths.remove(axis);

@@ -10,6 +10,10 @@ pub fn add(suite: &mut Suite) {
         block_on(exact_answers(device))
     });
     suite.for_each_device("workers::rank_bound", |device| block_on(rank_bound(device)));
+    suite.test(
+        "workers::files_that_cannot_be_cut",
+        files_that_cannot_be_cut,
+    );
     suite.test("workers::placement", placement);
     suite.test("workers::settings", settings);
 }
@@ -119,6 +123,10 @@ const MIXED: &[&str] = &[
     "SELECT * FROM near_duplicates(docs, v, id, radius => 1)",
     "WITH RECURSIVE r (n) AS (SELECT 1::BIGINT UNION ALL SELECT id + 1 FROM r JOIN docs ON id = n WHERE n < 6) SELECT * FROM r",
     "SELECT count(*) FROM information_schema.schemata, docs WHERE length(schema_name) > x",
+    "SELECT id, sum(x) FILTER (WHERE id < 90) OVER (PARTITION BY g) FROM docs",
+    "SELECT id, approx_percentile(x, 1) FILTER (WHERE x < 9) OVER (PARTITION BY g ORDER BY id ROWS 3 PRECEDING) FROM docs",
+    "SELECT id, lag(x) OVER (PARTITION BY g ORDER BY id), lag(x) OVER (PARTITION BY g ORDER BY id DESC) FROM docs",
+    "SELECT id, lag(nullif(id % 3, 0)) IGNORE NULLS OVER (PARTITION BY g ORDER BY id) FROM docs",
     "SELECT d.id FROM (VALUES (3), (5)) t (n) JOIN docs d ON d.id = n",
 ];
 
@@ -151,6 +159,55 @@ async fn exact_answers(device: Device) -> Result {
         }
     }
     cluster.assert_all_worked(device)
+}
+
+async fn files_that_cannot_be_cut() -> Result {
+    let (cluster, files) = (Cluster::start(Device::CPU)?, Files::write(&[]).await?);
+    let (alone, spread) = (
+        files.session(Device::CPU).await?,
+        cluster.session(Device::CPU, &files).await?,
+    );
+    let rows = "SELECT value % 2 AS k, repeat('a line' || chr(10), 9) AS text FROM range(4000)";
+    query(&spread, "SET datafusion.execution.target_partitions = 2").await?;
+    query(
+        &spread,
+        "SET datafusion.optimizer.preserve_file_partitions = 1",
+    )
+    .await?;
+    let layouts = [
+        ("CSV", "OPTIONS (newlines_in_values true)"),
+        ("JSON", "OPTIONS (compression gzip)"),
+        ("PARQUET", "PARTITIONED BY (k)"),
+    ];
+    for (number, (format, options)) in layouts.into_iter().enumerate() {
+        let folder = format!("'{}/{number}/'", files.path().display());
+        for _ in 0..3 {
+            query(
+                &alone,
+                &format!("COPY ({rows}) TO {folder} STORED AS {format} {options}"),
+            )
+            .await?;
+        }
+        let create = format!(
+            "CREATE OR REPLACE EXTERNAL TABLE t (k INT, text TEXT) STORED AS {format} LOCATION {folder} {options}"
+        );
+        query(&spread, &create).await?;
+        let sql = "SELECT min(n) = 6000 AND min(least) = 63 FROM (SELECT count(*) AS n, min(length(text)) AS least FROM t GROUP BY k)";
+        assert_eq!(last_value(&spread, sql).await?, "true", "{format}");
+    }
+    let array = files.path().join("array.json");
+    std::fs::write(&array, format!("[{}]", ["{\"a\": 1}"; 4000].join(",\n")))?;
+    let options = "OPTIONS (newline_delimited false)";
+    query(
+        &spread,
+        &format!(
+            "CREATE EXTERNAL TABLE j STORED AS JSON LOCATION '{}' {options}",
+            array.display()
+        ),
+    )
+    .await?;
+    assert_eq!(last_value(&spread, "SELECT sum(a) FROM j").await?, "4000");
+    Ok(())
 }
 
 /// The values are a permutation of 0 to n - 1 in each group, so a value is its own rank.

@@ -37,6 +37,18 @@ pub fn add(suite: &mut Suite) {
         old_files_wait_out_the_grace,
     );
     suite.test(
+        "index::a_rebuilt_index_is_noticed",
+        a_rebuilt_index_is_noticed,
+    );
+    suite.test(
+        "index::compacting_drops_deleted_text",
+        compacting_drops_deleted_text,
+    );
+    suite.test(
+        "index::defaults_cannot_be_stored",
+        defaults_cannot_be_stored,
+    );
+    suite.test(
         "index::other_files_are_never_touched",
         other_files_are_never_touched,
     );
@@ -338,6 +350,61 @@ async fn stale_changes_are_refused() -> Result {
     .await?;
     assert!(refusal(&slow, &insert).await.contains("replaced"));
     assert_eq!(ids(&quick).await?, [0, 1, 2]);
+    Ok(())
+}
+
+/// Both indexes are at version 1.
+async fn a_rebuilt_index_is_noticed() -> Result {
+    let (folder, [old, new]) = (
+        tempfile::tempdir()?,
+        [(); 2].map(|()| Device::CPU.context()),
+    );
+    query(&new, &create(&folder, &format!("'from' '{}'", line(0, 2)))).await?;
+    query(&old, &create(&folder, "")).await?;
+    assert_eq!(ids(&old).await?, [0, 1]);
+    fs::remove_dir_all(&folder)?;
+    query(&new, &create(&folder, &format!("'from' '{}'", line(5, 7)))).await?;
+    assert!(
+        refusal(&old, "SELECT id FROM ix")
+            .await
+            .contains("replaced")
+    );
+    Ok(())
+}
+
+async fn compacting_drops_deleted_text() -> Result {
+    let (folder, context) = (tempfile::tempdir()?, Device::CPU.context());
+    let texts = "SELECT *, arrow_cast('the secret of ' || id || '.', 'Utf8View') AS text";
+    let nested =
+        "SELECT id, v, {a: [text]} AS nested, arrow_cast(text, 'Dictionary(Int32, Utf8)') AS coded";
+    for sql in [
+        format!(
+            "CREATE TABLE t AS {nested} FROM ({texts} FROM ({}))",
+            line(0, 50)
+        ),
+        create(&folder, "'from' 't', 'grace_seconds' '0'"),
+        "DELETE FROM ix WHERE id <> 7".into(),
+        "INSERT OVERWRITE ix SELECT * FROM ix".into(),
+        create(&folder, ""),
+    ] {
+        query(&context, &sql).await?;
+    }
+    let same = "SELECT id FROM ix WHERE nested['a'][1] = 'the secret of 7.' AND coded = 'the secret of 7.'";
+    assert_eq!(numbers(&context, same).await?, [7]);
+    for file in files(folder.path()) {
+        assert!(!String::from_utf8_lossy(&fs::read(file)?).contains("the secret of 8."));
+    }
+    Ok(())
+}
+
+async fn defaults_cannot_be_stored() -> Result {
+    let folder = tempfile::tempdir()?;
+    let sql = create(&folder, "").replace(" ix ", " ix (lang VARCHAR DEFAULT 'en', v FLOAT[2]) ");
+    assert!(
+        refusal(&Device::CPU.context(), &sql)
+            .await
+            .contains("cannot store a DEFAULT")
+    );
     Ok(())
 }
 

@@ -47,6 +47,10 @@ fn samples() -> Vec<(&'static str, Vec<u8>)> {
             npy("'<f2'", "False", "(2, 1, 3)", &bytes(values, half)),
         ),
         (
+            "column.npy",
+            npy("'<f4'", "False", "(1, 2, 3, 1)", &bytes(values, float)),
+        ),
+        (
             "big.npy",
             npy(
                 "'>f8'",

@@ -1,6 +1,7 @@
 //! Percentiles against exact quantiles, on seeded random input.
 
 mod distributions;
+mod keys;
 mod limits;
 mod oracle;
 mod properties;
@@ -18,6 +19,7 @@ use crate::suite::{Device, Result, Suite};
 
 pub fn add(suite: &mut Suite) {
     distributions::add(suite);
+    keys::add(suite);
     limits::add(suite);
     properties::add(suite);
 }

@@ -113,3 +113,36 @@ def test_values_after_the_first_rows_are_kept(ctx: SessionContext, tmp_path: Pat
         assert table.aggregate([], "sum(x) AS x").to_pylist() == [{"x": 1500}]
     sums = ctx.read_json(tmp_path / "a.json").aggregate([], "sum(x) + sum(whole_at_first) AS x")
     assert sums.to_pylist() == [{"x": 1500 + 3500}]
+
+
+def test_every_path_has_a_say_in_the_types(ctx: SessionContext, tmp_path: Path) -> None:
+    (tmp_path / "a.jsonl").write_text('{"x": 1}\n')
+    (tmp_path / "b.jsonl").write_text('{"x": 2, "y": 3}\n')
+    for paths in [[tmp_path / "a.jsonl", tmp_path / "b.jsonl"], [tmp_path / "*.jsonl"]]:
+        assert ctx.read_json(paths).sort("x").to_pydict() == {"x": [1, 2], "y": [None, 3]}
+    (tmp_path / "b.jsonl").write_text('{"x": 2.5}\n')
+    with pytest.raises(Error, match="field 'x'"):
+        ctx.read_json([tmp_path / "a.jsonl", tmp_path / "b.jsonl"])
+
+
+def test_names_mean_what_they_say(ctx: SessionContext, tmp_path: Path) -> None:
+    (tmp_path / "data1.csv").write_text("a,b\n0,0\n")
+    wanted = pd.DataFrame({"a": [1], "b": [2]})
+    for name in ["data[1].csv", "100% é #1.csv", "a.tsv", "a.tsv.gz", "a.csv.gz"]:
+        wanted.to_csv(tmp_path / name, sep="\t" if ".tsv" in name else ",", index=False)
+        assert ctx.read_csv(tmp_path / name).to_pylist() == [{"a": 1, "b": 2}], name
+    assert ctx.read_csv(tmp_path / "*.csv.gz").to_pylist() == [{"a": 1, "b": 2}]
+
+
+def test_categoricals_in_several_row_groups(ctx: SessionContext, tmp_path: Path) -> None:
+    """pandas gives 100 categories keys of one byte, and each row group has its own dictionary."""
+    ids = np.arange(20_000)
+    names = pd.Categorical([f"c{number:02}" for number in ids * 7 % 100])
+    rows = pd.DataFrame({"id": ids, "c": names, "v": [[1.0]] * len(ids)})
+    rows.to_parquet(tmp_path / "t.parquet", row_group_size=5000)
+    ctx.register_parquet("t", tmp_path / "t.parquet")
+    train = "SELECT gbdt_train(id, {{c: {}}}, {{num_iterations: 1}}) AS m FROM t GROUP BY id % 2"
+    coded, plain = (ctx.sql(train.format(c)).sort("m").to_pylist() for c in ("c", "c::TEXT"))
+    assert coded == plain
+    join = "SELECT match_id % 100 AS n FROM knn_join((SELECT [0] AS v), v, t, v, k => 1, id => c)"
+    assert ctx.sql(join).to_pylist() == [{"n": 0}]

@@ -70,3 +70,8 @@ def test_vector_files(theirs: datafusion.SessionContext, tmp_path: Path) -> None
     np.save(tmp_path / "a.npy", np.array([[0, 1], [3, 4]], np.float32))
     theirs.sql(f"CREATE EXTERNAL TABLE a STORED AS NPY LOCATION '{tmp_path}/a.npy'")
     assert value(theirs, "SELECT l2_distance(vector, [0, 0]) FROM a WHERE id = 1") == 5
+
+
+def test_a_call_without_arguments_is_an_error(theirs: datafusion.SessionContext) -> None:
+    with pytest.raises(Exception, match="gbdt_predict"):
+        value(theirs, "SELECT gbdt_predict()")

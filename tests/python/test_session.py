@@ -94,6 +94,14 @@ def test_a_write_runs_at_once_and_once(ctx: SessionContext) -> None:
     assert ctx.table("t").count() == 5
 
 
+def test_an_analysed_write_runs_once(ctx: SessionContext) -> None:
+    ctx.sql("CREATE TABLE log (a INT)")
+    frame = ctx.sql("EXPLAIN ANALYZE INSERT INTO log VALUES (1)")
+    assert ctx.table("log").count() == 1
+    assert frame.to_pylist() == frame.to_pylist()
+    assert ctx.table("log").count() == 1
+
+
 def test_options_forbid_writes(ctx: SessionContext) -> None:
     ctx.sql("CREATE TABLE t AS VALUES (1)")
     read_only = SQLOptions().with_allow_ddl(False).with_allow_dml(False)

@@ -29,7 +29,7 @@ pub async fn standard_input(shell: &Shell, keep_going: bool) -> Result<()> {
     let mut failures = 0;
     while let Some(sql) = next_statements(shell)? {
         match shell.run(&sql).await {
-            Err(error) if keep_going && !output::is_closed_pipe(&error) => {
+            Err(error) if keep_going => {
                 failures += 1;
                 output::report(&error);
                 if shell.format == Format::Timing {
@@ -53,10 +53,18 @@ fn next_statements(shell: &Shell) -> Result<Option<String>> {
         if io::stdin().read_line(&mut sql)? == 0 {
             return Ok((start > 0).then_some(sql));
         }
-        if sql[start..].contains(';') && is_complete(shell, &sql)? {
+        if may_end_statement(&sql[start..]) && is_complete(shell, &sql)? {
             return Ok(Some(sql));
         }
     }
+}
+
+/// Tokenising the statement again for every line with a semicolon in its text would take quadratic time.
+fn may_end_statement(line: &str) -> bool {
+    let mut rests = line
+        .match_indices(';')
+        .map(|(at, _)| line[at + 1..].trim_start());
+    rests.any(|rest| rest.is_empty() || ["--", "/*", "#"].iter().any(|mark| rest.starts_with(mark)))
 }
 
 /// The interactive loop, which outlives failed and cancelled statements.

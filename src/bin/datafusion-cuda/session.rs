@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_cuda::script::{parse, plan};
 
@@ -28,19 +27,10 @@ pub struct SessionArgs {
 impl SessionArgs {
     pub async fn open(&self) -> Result<SessionContext> {
         let config = SessionConfig::from_env()?.with_information_schema(true);
-        let mut runtime = RuntimeEnvBuilder::new();
-        if let Some(limit) = self.memory_limit {
-            runtime = runtime.with_memory_limit(limit, 1.0);
-        }
-        let mut context = datafusion_cuda::files::enable_paths(SessionContext::new_with_config_rt(
-            config,
-            runtime.build_arc()?,
-        ));
-        datafusion_cuda::register(&mut context)?;
-        datafusion_cuda::files::add_text_formats(&context)?;
+        let context = datafusion_cuda::files::open_session(config, self.memory_limit)?;
         #[cfg(feature = "distributed")]
         if !self.workers.is_empty() {
-            datafusion_cuda::distributed::use_workers(&mut context, &self.workers)?;
+            datafusion_cuda::distributed::use_workers(&mut context.clone(), &self.workers)?;
         }
         for path in &self.rc {
             for statement in parse(&context, read_script(path)?.as_str())? {

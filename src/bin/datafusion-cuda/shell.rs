@@ -11,7 +11,7 @@ use datafusion::sql::parser::Statement;
 use datafusion_cuda::script;
 use futures::TryStreamExt;
 
-use crate::output::{Format, Printer};
+use crate::output::{Format, Printer, is_closed_pipe};
 use crate::progress::Progress;
 
 #[derive(Clone)]
@@ -31,10 +31,12 @@ impl Shell {
             let progress = Progress::new(!self.quiet);
             // On a task of its own, a busy statement cannot hold up Ctrl-C or the progress line.
             let work = self.clone().execute(statement, started, progress.clone());
-            progress
-                .show_during(SpawnedTask::spawn(work))
-                .await
-                .map_err(|error| exec_datafusion_err!("the statement stopped: {error}"))??;
+            let outcome = progress.show_during(SpawnedTask::spawn(work)).await;
+            match outcome.map_err(|error| exec_datafusion_err!("the statement stopped: {error}"))? {
+                // Nobody reads the rows, but later statements may write files.
+                Err(error) if is_closed_pipe(&error) => {}
+                outcome => outcome?,
+            }
             started = Instant::now();
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! The base of a distance matrix: its batches, left where they are and read in the order of the ids.
 
 use datafusion::arrow::array::{Array, ArrayRef};
-use datafusion::arrow::compute::{SortColumn, SortOptions, concat, lexsort_to_indices};
+use datafusion::arrow::compute::{SortColumn, SortOptions, lexsort_to_indices};
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::memory_pool::MemoryReservation;
@@ -9,6 +9,7 @@ use datafusion_cuda_kernels::distance::{Metric, Rows};
 use datafusion_cuda_kernels::vectors::Values;
 use futures::TryStreamExt;
 
+use crate::neighbors::exec::table::concat_keys;
 use crate::vector::VectorColumn;
 
 /// The batches of a base, as they arrived.
@@ -53,7 +54,7 @@ impl Unsorted {
             .flat_map(|(ids, batch)| (0..ids.len() as u32).map(move |row| (batch, row)));
         let mut order: Vec<_> = places.collect();
         if !order.is_empty() {
-            let ids = concat(&self.ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+            let ids = concat_keys(&self.ids.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
             let nulls_last = SortOptions {
                 descending: false,
                 nulls_first: false,

@@ -31,7 +31,8 @@ use futures::{TryStreamExt, stream};
 use super::NAME;
 use super::base::{Base, Unsorted};
 use crate::config::Settings;
-use crate::execution::{failure, publish_stats, run_blocking};
+use crate::execution::{failure, run_blocking};
+use crate::metrics::publish_stats;
 use crate::vector::VectorColumn;
 
 /// The cells of one output batch, unless one row has more: enough to keep every copying thread busy.

@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow_select::dictionary::garbage_collect_any_dictionary;
+use datafusion::arrow::array::{
+    ArrayData, ArrayRef, AsArray, RecordBatch, UInt64Array, make_array,
+};
 use datafusion::arrow::buffer::Buffer;
+use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamDecoder;
@@ -21,19 +25,40 @@ pub(super) fn encode(
     while writer.get_ref().len() < FILE_BYTES
         && let Some(batch) = batches.next()
     {
-        let columns = batch.columns().iter().map(without_unused_text).collect();
+        let columns = batch.columns().iter().map(compacted);
+        let columns = columns.collect::<Result<_, _>>()?;
         writer.write(&RecordBatch::try_new(batch.schema(), columns)?)?;
     }
     writer.into_inner()
 }
 
-/// A slice of a view array is written with the text of the whole, deleted rows included.
-fn without_unused_text(column: &ArrayRef) -> ArrayRef {
-    match column.data_type() {
-        DataType::Utf8View => Arc::new(column.as_string_view().gc()),
-        DataType::BinaryView => Arc::new(column.as_binary_view().gc()),
-        _ => Arc::clone(column),
-    }
+/// Views and dictionaries are written with all the values that they once shared, deleted rows' included.
+fn compacted(column: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+    let own = match column.data_type() {
+        DataType::Utf8View => return Ok(Arc::new(column.as_string_view().gc())),
+        DataType::BinaryView => return Ok(Arc::new(column.as_binary_view().gc())),
+        DataType::Dictionary(..) => garbage_collect_any_dictionary(column.as_any_dictionary())?,
+        _ if !shares_values(&column.to_data()) => return Ok(Arc::clone(column)),
+        _ => take(
+            column,
+            &UInt64Array::from_iter_values(0..column.len() as u64),
+            None,
+        )?,
+    };
+    let own = own.to_data();
+    let child = |child: &ArrayData| Ok(compacted(&make_array(child.clone()))?.to_data());
+    let children = own
+        .child_data()
+        .iter()
+        .map(child)
+        .collect::<Result<_, ArrowError>>()?;
+    Ok(make_array(own.into_builder().child_data(children).build()?))
+}
+
+fn shares_values(data: &ArrayData) -> bool {
+    use DataType::{BinaryView, Dictionary, Utf8View};
+    matches!(data.data_type(), Utf8View | BinaryView | Dictionary(..))
+        || data.child_data().iter().any(shares_values)
 }
 
 /// The batches share the file's memory. Unlike Arrow's readers, its decoder never allocates what a header asks for.

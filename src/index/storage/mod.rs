@@ -27,6 +27,7 @@ use datafusion::object_store::path::Path;
 use datafusion::object_store::{
     self, GetResult, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt,
 };
+use futures::future::join;
 use futures::{StreamExt, TryStreamExt, stream};
 
 pub(super) use commit::{Commit, Outcome};
@@ -91,14 +92,20 @@ impl Storage {
         )
     }
 
-    /// Whether `version` may no longer be the last. Every statement asks, so a folder is asked directly.
-    pub async fn has_moved_on(&self, version: u64) -> Result<bool> {
+    /// Whether `manifest` may no longer be the last. An index that was built again has the same versions, but
+    /// another file for its schema. Every statement asks, so a folder is asked directly.
+    pub async fn has_moved_on(&self, manifest: &Manifest) -> Result<bool> {
+        let (version, schema) = (manifest.version, &manifest.schema);
         match self.folder.get() {
             Some(folder) => {
                 let exists = |version| folder.join(MANIFESTS).join(manifest_name(version)).exists();
-                Ok(exists(version + 1) || !exists(version))
+                let is_replaced = || !folder.join(DATA).join(&schema.name).exists();
+                Ok(exists(version + 1) || !exists(version) || is_replaced())
             }
-            None => Ok(!self.versions_after(version).await?.is_empty()),
+            None => {
+                let (later, schema) = join(self.versions_after(version), self.stamp(schema)).await;
+                Ok(!later?.is_empty() || schema.is_err())
+            }
         }
     }
 

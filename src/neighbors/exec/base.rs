@@ -7,16 +7,17 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::kernels::sort::LexicographicalComparator;
-use datafusion::arrow::compute::{SortColumn, SortOptions, concat};
-use datafusion::arrow::datatypes::Schema;
+use datafusion::arrow::compute::{SortColumn, SortOptions};
+use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
+use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use datafusion_cuda_kernels::distance::Metric;
 use rayon::prelude::*;
 
-use super::table::Table;
+use super::table::{Table, concat_keys};
 
 /// What a [`Layout`] sorts by: the keys from column `first_key` on, and then the ties.
 pub(crate) struct Arrangement<'a> {
@@ -48,8 +49,12 @@ pub(crate) struct Partition {
 pub(crate) struct Keys {
     values: Option<Box<dyn GroupValues>>,
     count: usize,
+    /// Once keys were forgotten, the first number of each that was kept.
+    renumbered: Option<Vec<usize>>,
 }
 
+/// The keys that may gather beyond twice the base's before they are forgotten.
+const SPARE_KEYS: usize = 1 << 14;
 /// The number of a key that holds NULL, and so equals none.
 const NULL_KEY: usize = usize::MAX;
 
@@ -57,6 +62,7 @@ impl Keys {
     pub fn new(count: usize) -> Self {
         Self {
             values: None,
+            renumbered: None,
             count,
         }
     }
@@ -71,16 +77,7 @@ impl Keys {
             let keys = batch.project(&Vec::from_iter(first..first + self.count))?;
             let values = match &mut self.values {
                 Some(values) => values,
-                empty => {
-                    // The queries' keys may be NULL even if the base's cannot.
-                    let fields = keys
-                        .schema_ref()
-                        .fields()
-                        .iter()
-                        .map(|field| field.as_ref().clone().with_nullable(true));
-                    let schema = Schema::new(fields.collect::<Vec<_>>());
-                    empty.insert(new_group_values(Arc::new(schema), &GroupOrdering::None)?)
-                }
+                empty => empty.insert(group_values(keys.columns())?),
             };
             values.intern(keys.columns(), &mut own)?;
             let union = |nulls: Option<NullBuffer>, key: &ArrayRef| {
@@ -88,22 +85,55 @@ impl Keys {
             };
             let nulls = keys.columns().iter().fold(None, union);
             let is_null = |row| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
-            numbers.extend(
-                own.iter()
-                    .enumerate()
-                    .map(|(row, &number)| if is_null(row) { NULL_KEY } else { number }),
-            );
+            let number = |(row, &own)| {
+                if is_null(row) {
+                    NULL_KEY
+                } else {
+                    self.first_number(own)
+                }
+            };
+            numbers.extend(own.iter().enumerate().map(number));
         }
         Ok(numbers)
     }
 
+    /// Forgets all but the first `kept` keys, if the others are many. Those get no number again.
+    pub fn trim(&mut self, kept: usize) -> Result<()> {
+        let is_due = |values: &&mut Box<dyn GroupValues>| values.len() > 2 * kept + SPARE_KEYS;
+        let Some(values) = self.values.as_mut().filter(is_due) else {
+            return Ok(());
+        };
+        let keys = values.emit(EmitTo::All)?;
+        let keys = Vec::from_iter(keys.iter().map(|key| key.slice(0, kept)));
+        let mut own = Vec::new();
+        *values = group_values(&keys)?;
+        values.intern(&keys, &mut own)?;
+        let mut renumbered = vec![0; kept];
+        for (old, new) in own.into_iter().enumerate() {
+            renumbered[new] = self.first_number(old);
+        }
+        self.renumbered = Some(renumbered);
+        Ok(())
+    }
+
+    fn first_number(&self, own: usize) -> usize {
+        (self.renumbered.as_ref()).map_or(own, |first| *first.get(own).unwrap_or(&NULL_KEY))
+    }
+
     fn len(&self) -> usize {
-        self.values.as_ref().map_or(1, |values| values.len())
+        (self.values.as_ref()).map_or(usize::from(self.count == 0), |values| values.len())
     }
 
     pub fn size(&self) -> usize {
         self.values.as_ref().map_or(0, |values| values.size())
     }
+}
+
+/// The queries' keys may be NULL even if the base's cannot.
+fn group_values(keys: &[ArrayRef]) -> Result<Box<dyn GroupValues>> {
+    let field = |key: &ArrayRef| Field::new("", key.data_type().clone(), true);
+    let schema = Schema::new(Vec::from_iter(keys.iter().map(field)));
+    new_group_values(Arc::new(schema), &GroupOrdering::None)
 }
 
 impl Layout {
@@ -133,7 +163,7 @@ impl Layout {
         }
 
         let column = |(index, &options)| -> Result<SortColumn> {
-            let values = concat(&base.column(by.first_key + keys.count + index))?;
+            let values = concat_keys(&base.column(by.first_key + keys.count + index))?;
             Ok(SortColumn {
                 values,
                 options: Some(options),

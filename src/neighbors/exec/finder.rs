@@ -1,4 +1,4 @@
-//! The ways to find a query's nearest rows in a base that is a plain table.
+//! The ways to find a query's nearest rows in a plain table, or in segments.
 
 use std::ops::Range;
 use std::sync::Arc;

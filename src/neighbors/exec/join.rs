@@ -162,9 +162,10 @@ impl<'a> Chunk<'a> {
                 let lists =
                     self.with_null_distances(round.lists, &round.valid_queries, finder, &question)?;
                 held.resize(lists.size());
+                let full = round.report.full_at(depth);
                 let may_fall_short = depth < k || spec.condition.is_some();
                 let has_more = |&list: &usize| {
-                    lists.len_of(list) >= depth && depth < queries.rows_of(first + list).len()
+                    lists.len_of(list) >= full && depth < queries.rows_of(first + list).len()
                 };
                 let mut short =
                     Vec::from_iter((0..lists.len() * usize::from(may_fall_short)).filter(has_more));

@@ -71,6 +71,7 @@ impl Join {
             let chunk = Chunk::new(&self, &queries, &base, None)?;
             seen += queries.len();
             let numbers = keys.number(&queries, spec.widths[0])?;
+            keys.trim(layout.partitions.len())?;
             held.try_resize(keys.size())?;
             let partition = |(index, number)| (layout.partition_of(number), index as u32);
             let mut sorted: Vec<(Option<&Partition>, u32)> =

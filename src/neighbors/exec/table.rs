@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
-use datafusion::arrow::compute::{concat, interleave, take};
+use datafusion::arrow::compute::{cast, concat, interleave, take};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::utils::memory::RecordBatchMemoryCounter;
@@ -73,6 +73,19 @@ pub(crate) async fn collect<T: Send + 'static>(
     let partitions: Vec<Vec<_>> = try_join_all(partitions.into_iter().map(read)).await?;
     reservation.grow(account.lock().0.free());
     Ok(partitions.into_iter().flatten().collect())
+}
+
+/// Arrays of keys as one. Dictionaries are decoded, as their keys may not reach all the values of several.
+pub(crate) fn concat_keys(arrays: &[&dyn Array]) -> Result<ArrayRef> {
+    let Some(DataType::Dictionary(_, values)) = arrays.first().map(|first| first.data_type())
+    else {
+        return Ok(concat(arrays)?);
+    };
+    let plain = arrays
+        .iter()
+        .map(|array| cast(*array, values))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(concat(&Vec::from_iter(plain.iter().map(AsRef::as_ref)))?)
 }
 
 /// A batch, and a view of its last column.
@@ -152,7 +165,10 @@ impl Table {
         if rows.null_count() == rows.len() {
             return Ok(new_null_array(data_type, rows.len()));
         }
-        if let Some(whole) = self.whole(index, rows.len()) {
+        // Arrow's `take` ignores NULL indices for types that have no NULLs of their own, such as unions.
+        let is_plain = rows.null_count() == 0
+            || !(data_type.is_nested() || matches!(data_type, DataType::RunEndEncoded(..)));
+        if let Some(whole) = self.whole(index, rows.len()).filter(|_| is_plain) {
             return Ok(take(whole, rows, None)?);
         }
         let locate =

@@ -1,20 +1,21 @@
 //! What `EXPLAIN ANALYZE` says of how a join found its matches.
 
+use std::collections::HashMap;
+
 use datafusion::physical_plan::metrics::{
     Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, RatioMetrics,
 };
 use parking_lot::Mutex;
 
 use super::finder::Round;
-
-/// The recall is given in parts of this, as a ratio is of two integers.
-const PARTS: usize = 1_000_000;
+use crate::metrics::set_share;
 
 pub(super) struct Tally {
     pub invalid: Count,
     recall: RatioMetrics,
     /// The queries so far, and the sum of the shares of neighbours that they missed.
     missed: Mutex<(usize, f64)>,
+    by_algorithm: Mutex<HashMap<&'static str, Count>>,
     metrics: ExecutionPlanMetricsSet,
 }
 
@@ -22,12 +23,12 @@ impl Tally {
     pub fn new(metrics: &ExecutionPlanMetricsSet) -> Self {
         let summary = || MetricBuilder::new(metrics).with_type(MetricType::Summary);
         let recall = summary().ratio_metrics("estimated_recall", 0);
-        recall.set_part(PARTS);
-        recall.set_total(PARTS);
+        set_share(&recall, 1.0);
         Self {
             invalid: summary().counter("invalid_vectors", 0),
             recall,
             missed: Mutex::default(),
+            by_algorithm: Mutex::default(),
             metrics: metrics.clone(),
         }
     }
@@ -47,10 +48,12 @@ impl Tally {
         let (queries, missed) = &mut *self.missed.lock();
         *queries += valid_queries.len();
         *missed += report.missed * valid_queries.len() as f64;
-        self.recall
-            .set_part((PARTS as f64 * (1.0 - *missed / *queries as f64)).round() as usize);
-        let name = format!("queries_by_{}", report.algorithm());
-        let counter = MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
-        counter.counter(name, 0).add(valid_queries.len());
+        set_share(&self.recall, 1.0 - *missed / *queries as f64);
+        let counter = || {
+            let summary = MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
+            summary.counter(format!("queries_by_{}", report.algorithm()), 0)
+        };
+        let mut counters = self.by_algorithm.lock();
+        (counters.entry(report.algorithm()).or_insert_with(counter)).add(valid_queries.len());
     }
 }

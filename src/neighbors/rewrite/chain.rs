@@ -8,7 +8,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
 
-use super::pairing::Distance;
+use super::pairing::{Distance, columns};
 use crate::distance::DistanceCall;
 
 pub(super) struct Chain<'a> {
@@ -81,9 +81,30 @@ impl<'a> Chain<'a> {
         })
     }
 
+    /// Whether these [resolved](Self::resolve) expressions call a function such as `random()` more often than
+    /// the chain does, and so would see different values where it has one.
+    pub fn is_repeated_in<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> bool {
+        let calls = |expr: &Expr| {
+            let mut count = 0;
+            let counted = expr.exists(|part| {
+                count += usize::from(part.is_volatile_node());
+                Ok(false)
+            });
+            counted.map_or(0, |_| count)
+        };
+        let own = self.nodes.iter().flat_map(|node| node.expressions());
+        exprs.into_iter().map(calls).sum::<usize>() > own.map(|expr| calls(&expr)).sum()
+    }
+
     /// The chain on a new bottom, which has the old one's columns and then the distance. Wherever a
-    /// node computed that distance it now reads the column, so the vectors need not be gathered.
-    pub fn rebuild(&self, mut plan: LogicalPlan, distance: &Distance) -> Result<LogicalPlan> {
+    /// node computed that distance it now reads the column, so the vectors need not be gathered. The
+    /// column is NULL where an outer join found no match.
+    pub fn rebuild(
+        &self,
+        mut plan: LogicalPlan,
+        distance: &Distance,
+        is_outer: bool,
+    ) -> Result<LogicalPlan> {
         for (level, &node) in self.nodes.iter().enumerate().rev() {
             let column = Expr::from(
                 plan.schema()
@@ -92,7 +113,7 @@ impl<'a> Chain<'a> {
             let substitute = |expr: Expr| {
                 let is_call =
                     matches!(expr, Expr::ScalarFunction(_)) && DistanceCall::of(&expr).is_some();
-                let read = if is_call {
+                let read = if is_call && (!is_outer || distance.needs_a_row()) {
                     distance.read(&self.resolve(level + 1, expr.clone())?, &column)
                 } else {
                     None
@@ -115,7 +136,7 @@ impl<'a> Chain<'a> {
             plan = node.with_new_exprs(exprs, vec![plan])?;
         }
         let top = self.nodes.first().unwrap_or(&self.bottom);
-        project(plan, top.schema().columns().into_iter().map(Expr::Column))
+        project(plan, columns(top.schema()))
     }
 }
 

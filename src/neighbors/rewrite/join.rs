@@ -67,6 +67,7 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         .rebuild(
             project(plan, columns(&join.schema).chain([column]))?,
             &distance,
+            join.join_type != JoinType::Inner,
         )
         .map(Some)
 }

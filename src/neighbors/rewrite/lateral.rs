@@ -9,11 +9,11 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::common::{Column, TableReference};
+use datafusion::common::{Column, NullEquality, TableReference};
 use datafusion::error::Result;
-use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
-    Expr, Filter, Join, JoinType, LogicalPlan, SortExpr, cast, lit, when,
+    Expr, Filter, Join, JoinType, LogicalPlan, Operator, SortExpr, binary_expr, cast, lit, when,
 };
 
 use super::chain::{Chain, keeps_rows, project};
@@ -28,9 +28,9 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         return Ok(None);
     };
     // A left join must know whether a query has any match, so nothing may drop matches after the search.
-    let on = join.filter.clone().filter(|on| *on != lit(true));
+    let on = condition_of(join);
     let is_left = join.join_type == JoinType::Left && on.is_none() && subquery.skip.is_none();
-    if !(is_left || join.join_type == JoinType::Inner) || !join.on.is_empty() {
+    if !(is_left || join.join_type == JoinType::Inner) {
         return Ok(None);
     }
 
@@ -49,14 +49,21 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         is_left,
         names,
     };
-    let k = subquery
-        .skip
-        .iter()
-        .cloned()
-        .fold(subquery.fetch, std::ops::Add::add);
+    // No base has more rows than this, and two such counts add up without overflow.
+    let clamped = |count: Expr, if_null: i64| {
+        let most = lit(i64::from(u32::MAX));
+        when(count.clone().is_null(), lit(if_null))
+            .when(count.clone().gt(most.clone()), most)
+            .otherwise(count)
+    };
+    let skip = subquery.skip.map(|skip| clamped(skip, 0)).transpose()?;
+    let k = match &skip {
+        Some(skip) => clamped(subquery.fetch, u32::MAX.into())? + skip.clone(),
+        None => subquery.fetch,
+    };
     let found = pairing
         .nearest(order, k)?
-        .filter(|_| !selected.iter().any(is_correlated));
+        .filter(|_| !selected.iter().any(is_correlated) && !chain.is_repeated_in(&selected));
     let Some(Found {
         plan,
         rank,
@@ -68,7 +75,7 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
 
     let selected = selected.into_iter().map(|expr| distance.substitute(expr));
     let selected = selected.collect::<Result<_>>()?;
-    let past_skip = subquery.skip.map(|skip| {
+    let past_skip = skip.map(|skip| {
         let skip = cast(skip, DataType::UInt64);
         rank.clone().gt(skip)
     });
@@ -79,6 +86,16 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         is_left.then_some(rank),
     )?;
     filter(plan, on).map(Some)
+}
+
+/// What a join's `ON` or `USING` asks, unless that is nothing.
+pub(super) fn condition_of(join: &Join) -> Option<Expr> {
+    let equal = match join.null_equality {
+        NullEquality::NullEqualsNothing => Operator::Eq,
+        NullEquality::NullEqualsNull => Operator::IsNotDistinctFrom,
+    };
+    let keys = (join.on.iter().cloned()).map(|(left, right)| binary_expr(left, equal, right));
+    conjunction(keys.chain(join.filter.clone().filter(|on| *on != lit(true))))
 }
 
 /// The bottom of a lateral subquery, as a relation beside the left side.

@@ -9,10 +9,10 @@ use std::any::Any;
 use datafusion::common::alias::AliasGenerator;
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, SortExpr, ident, lit};
+use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, SortExpr, ident};
 
 use super::chain::{Chain, keeps_rows};
-use super::lateral::{Flattened, filter, joined, with_outer_columns};
+use super::lateral::{Flattened, condition_of, filter, joined, with_outer_columns};
 use super::pairing::{Pairing, columns, is_correlated};
 use crate::neighbors::exec::Function;
 use crate::neighbors::operation::{KnnJoinOperation, Origin};
@@ -41,11 +41,7 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
     });
     let is_one_query =
         matches!(&*query.input, LogicalPlan::EmptyRelation(empty) if empty.produce_one_row);
-    if !is_one_query
-        || !node.filters.is_empty()
-        || !join.on.is_empty()
-        || !below.bottom.all_out_ref_exprs().is_empty()
-    {
+    if !is_one_query || !node.filters.is_empty() || !below.bottom.all_out_ref_exprs().is_empty() {
         return Ok(None);
     }
 
@@ -75,7 +71,7 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
     };
 
     // A left join must know whether a query has any match, so nothing may drop matches after the search.
-    let on = join.filter.clone().filter(|on| *on != lit(true));
+    let on = condition_of(join);
     let after = above
         .filters()
         .map(|(level, predicate)| restate(level + 1, predicate.clone()));
@@ -98,7 +94,8 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
         .iter()
         .chain(&after)
         .chain([&query])
-        .any(is_correlated);
+        .any(is_correlated)
+        && !above.is_repeated_in(selected.iter().chain(&after));
     let is_of_base =
         (ties.iter().map(|tie| &tie.expr).chain([&vector])).all(|expr| pairing.is_of_base(expr));
     if !(is_left || join.join_type == JoinType::Inner) || !is_flat || !is_of_base {

@@ -35,26 +35,27 @@ pub(super) fn register(builder: &mut SessionStateBuilder) {
 /// A lateral `ann_search` has no other way to run, so `cuda.rewrite` does not apply to it.
 fn lateral(plan: &LogicalPlan, config: &dyn OptimizerConfig) -> Result<Option<LogicalPlan>> {
     match lateral_search::rewrite(plan, config.alias_generator())? {
-        None => if_allowed(lateral::rewrite(plan, config.alias_generator())?, config),
+        None => if_allowed(lateral::rewrite(plan, config.alias_generator()), config),
         search => Ok(search),
     }
 }
 
 fn nearest(plan: &LogicalPlan, config: &dyn OptimizerConfig) -> Result<Option<LogicalPlan>> {
-    let search = match top_k::rewrite(plan, config.alias_generator())? {
-        None => join::rewrite(plan, config.alias_generator())?,
+    let search = match top_k::rewrite(plan, config.alias_generator()) {
+        Ok(None) => join::rewrite(plan, config.alias_generator()),
         search => search,
     };
     if_allowed(search, config)
 }
 
+/// Most nodes are no search, and for those the settings are not read.
 fn if_allowed(
-    search: Option<LogicalPlan>,
+    search: Result<Option<LogicalPlan>>,
     config: &dyn OptimizerConfig,
 ) -> Result<Option<LogicalPlan>> {
-    match search {
-        Some(search) if Settings::of(&config.options())?.rewrite => Ok(Some(search)),
-        _ => Ok(None),
+    match matches!(search, Ok(None)) || Settings::of(&config.options())?.rewrite {
+        true => search,
+        false => Ok(None),
     }
 }
 

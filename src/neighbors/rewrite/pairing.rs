@@ -9,7 +9,7 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, Filter, LogicalPlan, Operator, SortExpr, Subquery, cast, lit,
+    BinaryExpr, Expr, Filter, LogicalPlan, Operator, SortExpr, Subquery, cast, lit, when,
 };
 use datafusion_cuda_kernels::distance::Metric;
 
@@ -51,7 +51,7 @@ impl Distance {
         let call = DistanceCall::of(expr).filter(|call| call.metric == self.metric)?;
         let is_same = |query: &Expr, row: &Expr| self.query == *query && self.row == *row;
         let is_same = is_same(call.left, call.right)
-            || (is_symmetric(self.metric) && is_same(call.right, call.left));
+            || (self.metric.is_symmetric() && is_same(call.right, call.left));
         is_same.then_some(call.negated)
     }
 
@@ -65,6 +65,15 @@ impl Distance {
                 column.clone()
             }
         })
+    }
+
+    /// Whether it is NULL for a row that is all NULL, as `coalesce` would keep it from being.
+    pub fn needs_a_row(&self) -> bool {
+        let mut row = &self.row;
+        while let Expr::Cast(cast) = row {
+            row = &cast.expr;
+        }
+        row.try_as_col().is_some()
     }
 
     /// `expr` with this distance read from the search's column.
@@ -95,7 +104,7 @@ impl Distance {
             (_, Some(true)) if is_fixed(lesser) => Some(match similarity(greater) {
                 // A little wider, since both subtractions round.
                 Some(_) => lit(1.0 + 1e-12) - lesser.clone(),
-                None => -lesser.clone(),
+                None => -cast(lesser.clone(), DataType::Float64),
             }),
             _ => None,
         }
@@ -168,7 +177,7 @@ impl Pairing<'_> {
         let call =
             DistanceCall::of(similarity(expr).unwrap_or(expr)).filter(|_| is_movable(expr))?;
         let [query, row] = self.across(call.left, call.right)?;
-        (is_symmetric(call.metric) || query == call.left).then(|| Distance {
+        (call.metric.is_symmetric() || query == call.left).then(|| Distance {
             metric: call.metric,
             query: query.clone(),
             row: row.clone(),
@@ -247,14 +256,18 @@ impl Pairing<'_> {
             return Ok(None);
         }
         let (mut queries, mut base) = (whole(self.queries, query), whole(self.base, row));
-        let (mut keys, mut rest) = (Vec::new(), Vec::new());
+        let (mut keys, mut guards, mut rest) = (Vec::<[Expr; 2]>::new(), Vec::new(), Vec::new());
         for condition in &self.conditions {
             if reads_only(condition, self.base) {
                 base.plan =
                     LogicalPlan::Filter(Filter::try_new(condition.clone(), Arc::new(base.plan))?);
+            } else if reads_only(condition, self.queries) && !self.is_left {
+                queries.plan = LogicalPlan::Filter(Filter::try_new(
+                    condition.clone(),
+                    Arc::new(queries.plan),
+                )?);
             } else if reads_only(condition, self.queries) {
-                // As a key it leaves a query that fails it unmatched, which a left join needs.
-                keys.push([condition.clone(), lit(true)]);
+                guards.push(condition.clone());
             } else if let Expr::BinaryExpr(BinaryExpr {
                 left,
                 op: Operator::Eq,
@@ -266,6 +279,16 @@ impl Pairing<'_> {
             } else {
                 rest.push(self.hoist(restate(condition.clone())?, &mut queries.columns)?);
             }
+        }
+        // As a key, a guard leaves a query that fails it unmatched. It may keep the other keys from failing too.
+        if let Some(guard) = conjunction(guards) {
+            for [key, _] in keys
+                .iter_mut()
+                .filter(|[key, _]| key.try_as_col().is_none())
+            {
+                *key = when(guard.clone(), key.clone()).end()?;
+            }
+            keys.push([guard, lit(true)]);
         }
         if rest.iter().any(has_subquery) {
             return Ok(None);
@@ -283,11 +306,15 @@ impl Pairing<'_> {
         }))
     }
 
-    /// DataFusion cannot see into a search's condition, so its parameters and scalar subqueries
-    /// become columns of the queries.
+    /// DataFusion cannot see into a search's condition, so its parameters, scalar subqueries and calls
+    /// such as `now()` become columns of the queries.
     fn hoist(&self, condition: Expr, columns: &mut Vec<Expr>) -> Result<Expr> {
         let hoist = |expr: Expr| {
-            if !matches!(expr, Expr::Placeholder(_) | Expr::ScalarSubquery(_)) {
+            let is_bound_later = match &expr {
+                Expr::ScalarFunction(call) => call.args.is_empty(),
+                other => matches!(other, Expr::Placeholder(_) | Expr::ScalarSubquery(_)),
+            };
+            if !is_bound_later {
                 return Ok(Transformed::no(expr));
             }
             let name = self.names.next("__knn_value");
@@ -327,10 +354,6 @@ fn ordered(condition: &Expr) -> Option<[&Expr; 2]> {
         }) => Some([right, left]),
         _ => None,
     }
-}
-
-fn is_symmetric(metric: Metric) -> bool {
-    metric != Metric::Kl
 }
 
 pub(super) fn reads_only(expr: &Expr, plan: &LogicalPlan) -> bool {

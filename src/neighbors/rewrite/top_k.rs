@@ -47,6 +47,6 @@ pub(super) fn rewrite(plan: &LogicalPlan, names: &AliasGenerator) -> Result<Opti
     let found = pairing.nearest(order, lit(i64::try_from(k).unwrap_or(i64::MAX)))?;
     found
         .filter(|found| metric_of(chain.bottom, &found.distance.row) == Some(found.distance.metric))
-        .map(|found| chain.rebuild(found.plan, &found.distance))
+        .map(|found| chain.rebuild(found.plan, &found.distance, false))
         .transpose()
 }

@@ -23,12 +23,15 @@ use datafusion_cuda_kernels::primitives::buckets::offsets_within;
 use hashbrown::{DefaultHashBuilder, HashTable, hash_table::Entry};
 use parking_lot::Mutex;
 
+use super::short_keys::ShortKeys;
 use crate::percentile::input::select;
 
 /// Unused ids cost time, so a window longer than this must suit the input's size and be well used.
 const SMALL_WINDOW: usize = 1 << 10;
 const LARGEST_WINDOW: usize = 1 << 23;
 const SHARDS: usize = 64;
+/// Filling a memo of keys costs fewer rows than this more than it saves.
+const SHORT_KEYS_AFTER: usize = 1 << 15;
 
 /// The numbering that the partitions share.
 pub(super) struct Numbering {
@@ -194,6 +197,8 @@ pub(super) struct Groups {
 pub(super) struct Keys {
     numbering: Arc<Numbering>,
     hashed: Box<dyn GroupValues>,
+    short: Option<ShortKeys>,
+    rows_hashed: usize,
     /// For each hashed group: its id, and whether this partition was the first to see it.
     shared_ids: Vec<u32>,
     is_first: Vec<bool>,
@@ -208,6 +213,8 @@ impl Keys {
     pub fn new(numbering: Arc<Numbering>) -> Result<Self> {
         Ok(Self {
             hashed: new_group_values(Arc::clone(&numbering.schema), &GroupOrdering::None)?,
+            short: None,
+            rows_hashed: 0,
             numbering,
             shared_ids: Vec::new(),
             is_first: Vec::new(),
@@ -222,7 +229,8 @@ impl Keys {
     }
 
     pub fn size(&self) -> usize {
-        self.hashed.size() + 5 * self.shared_ids.capacity() + self.dictionary_bytes
+        let short = self.short.as_ref().map_or(0, ShortKeys::size);
+        self.hashed.size() + short + 5 * self.shared_ids.capacity() + self.dictionary_bytes
     }
 
     /// Finds the group of each row.
@@ -284,8 +292,21 @@ impl Keys {
         }))
     }
 
+    fn intern(&mut self, keys: &[ArrayRef]) -> Result<()> {
+        let before = self.rows_hashed;
+        self.rows_hashed += keys[0].len();
+        if (before..self.rows_hashed).contains(&SHORT_KEYS_AFTER) {
+            self.short = ShortKeys::suiting(keys);
+        }
+        self.short.take_if(|short| !short.pays());
+        match &mut self.short {
+            Some(short) => short.intern(&mut *self.hashed, keys, &mut self.own_ids),
+            None => self.hashed.intern(keys, &mut self.own_ids),
+        }
+    }
+
     fn hash(&mut self, keys: &[ArrayRef]) -> Result<()> {
-        self.hashed.intern(keys, &mut self.own_ids)?;
+        self.intern(keys)?;
         let (known, numbering) = (self.shared_ids.len(), &*self.numbering);
         let new = self.hashed.len() - known;
         let Some(dictionary) = numbering.dictionary.as_ref().filter(|_| new > 0) else {

@@ -17,6 +17,7 @@ mod partition;
 mod rule;
 mod run;
 mod shared_digest;
+mod short_keys;
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;

@@ -16,7 +16,8 @@ use tokio::sync::{OnceCell, watch};
 use super::PercentileExec;
 use super::keys::Numbering;
 use super::shared_digest::{SharedDigest, shareable};
-use crate::execution::{kernel_error, publish_stats, run_blocking};
+use crate::execution::{kernel_error, run_blocking};
+use crate::metrics::publish_stats;
 
 const SMALL_ROWS: usize = 50_000;
 

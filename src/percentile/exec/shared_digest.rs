@@ -8,6 +8,7 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::error::Result;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion_cuda_kernels::digest::{Output, State, States};
 
@@ -83,6 +84,11 @@ impl SharedDigest {
                 let (ours, theirs) = (&call.spec, &other.call.spec);
                 let outputs = [ours, theirs].map(|spec| spec.output == Output::Digest);
                 other.arguments == arguments
+                    && !arguments
+                        .columns
+                        .iter()
+                        .chain(&arguments.filter)
+                        .any(is_volatile)
                     && ours.centroids == theirs.centroids
                     && outputs[0] == outputs[1]
             };
