@@ -13,6 +13,7 @@
 
 #![deny(unsafe_code)]
 
+mod advice;
 mod boosting;
 #[cfg(feature = "proto")]
 mod codec;
@@ -26,6 +27,7 @@ pub mod expr_fn;
 pub mod files;
 mod graph;
 mod index;
+mod layout;
 mod metrics;
 mod neighbors;
 mod percentile;
@@ -36,6 +38,7 @@ mod session;
 #[cfg(feature = "slt")]
 pub mod slt;
 mod status;
+mod table;
 mod vector;
 mod vector_files;
 

@@ -27,8 +27,8 @@ use super::output::Output;
 use crate::config::Settings;
 use crate::execution::{run_blocking, task_of};
 use crate::metrics::{publish_stats, set_share};
-use crate::neighbors::exec::table::Table;
 use crate::neighbors::options::{describe, show};
+use crate::table::Table;
 
 #[derive(Debug)]
 #[cfg_attr(feature = "proto", derive(serde::Serialize, serde::Deserialize))]

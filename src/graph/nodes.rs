@@ -12,9 +12,9 @@ use datafusion_cuda_kernels::neighbors::Rows;
 use rayon::prelude::*;
 
 use super::exec::Spec;
-use crate::neighbors::exec::base::{Arrangement, Keys, Layout};
-use crate::neighbors::exec::table::{Table, concat_keys};
+use crate::layout::{Arrangement, Keys, Layout};
 use crate::planner::TableFunction;
+use crate::table::{Table, concat_keys};
 
 pub(super) struct Nodes {
     table: Table,

@@ -19,16 +19,16 @@ use datafusion::prelude::SessionContext;
 use datafusion_cuda_kernels::index::Request;
 use rayon::prelude::*;
 
-use super::base::Formula;
 use super::current::Index;
+use super::formula::Formula;
 use super::search::IndexFinder;
 use super::table::IndexTable;
 use crate::config::Settings;
 use crate::neighbors::exec::answers::Answers;
 use crate::neighbors::exec::finder::{Finder, Queries, Question};
-use crate::neighbors::exec::table::Table;
 use crate::neighbors::options;
 use crate::planner::Options;
+use crate::table::Table;
 use crate::vector::{VectorColumn, check_type};
 
 const NAME: &str = "SearchHandle";

@@ -10,6 +10,7 @@ pub(crate) mod codec;
 mod current;
 mod definition;
 pub(crate) mod factory;
+mod formula;
 mod handle;
 pub(crate) mod listing;
 mod part;
@@ -27,7 +28,8 @@ use std::sync::Arc;
 
 use datafusion::execution::SessionStateBuilder;
 
-pub(crate) use base::{Formula, IndexBase};
+pub(crate) use base::IndexBase;
+pub(crate) use formula::Formula;
 pub use handle::{SearchHandle, SearchOptions};
 pub(crate) use search::IndexFinder;
 pub(crate) use table::{IndexTable, metric_of};

@@ -19,7 +19,7 @@ use super::factory::FORMAT;
 use super::storage::manifest::SegmentFiles;
 use super::storage::{Commit, Storage};
 use crate::execution::{blocking, failure};
-use crate::neighbors::exec::table::Table;
+use crate::table::Table;
 use crate::vector::VectorColumn;
 
 /// Larger batches are sliced, and those under an eighth of this are joined.

@@ -14,7 +14,7 @@ use datafusion_cuda_kernels::device::Job;
 use datafusion_cuda_kernels::index::{Part, Request};
 use parking_lot::Mutex;
 
-use super::base::Formula;
+use super::formula::Formula;
 use super::selection::Selection;
 use super::snapshot::Contents;
 use crate::neighbors::exec::finder::{Finder, Question, Round, Segments};

@@ -15,7 +15,7 @@ use datafusion_cuda_kernels::device::Job;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::base::Formula;
+use super::formula::Formula;
 use super::snapshot::{Contents, Member};
 use crate::execution::kernel_error;
 

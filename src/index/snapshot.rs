@@ -18,7 +18,7 @@ use super::part::Part;
 use super::selection::Selections;
 use super::storage::manifest::{Manifest, StoredSegment};
 use super::storage::{Commit, Storage};
-use crate::neighbors::exec::table::Table;
+use crate::table::Table;
 
 static LIVE: LazyLock<SchemaRef> = LazyLock::new(|| {
     Arc::new(Schema::new(vec![Field::new(

@@ -29,8 +29,8 @@ use super::current::Index;
 use super::factory::FORMAT;
 use crate::config::Settings;
 use crate::metrics::publish_stats;
-use crate::neighbors::exec::table::collect;
 use crate::neighbors::options::show;
+use crate::table::collect;
 
 pub(super) static COUNT: LazyLock<SchemaRef> = LazyLock::new(|| {
     Arc::new(Schema::new(vec![Field::new(
@@ -116,7 +116,7 @@ impl Change {
     }
 }
 
-/// DataFusion has cast the columns, but not to the very names of their nested fields. This also refuses NULL in a column that takes none.
+/// The columns have their types, but have not been cast to the very names of their nested fields. This also refuses NULL in a column that takes none.
 fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let strict = CastOptions {
         safe: false,

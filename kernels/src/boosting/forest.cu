@@ -1,7 +1,6 @@
 // Prediction, as in forest.rs.
 #include "common.cuh"
 
-constexpr u32 LEAF = 1, NAN_LEFT = 2, ZERO_IS_MISSING = 4, CATEGORICAL = 8, FLAG_BITS = 4;
 constexpr int SIDE_BY_SIDE = 4;
 
 struct __align__(16) Node {

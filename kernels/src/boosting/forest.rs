@@ -174,6 +174,11 @@ pub(super) fn program(is_single: bool, is_shared: bool) -> Program {
         .define("IN_SHARED", u8::from(is_shared))
         .define("THREADS", THREADS)
         .define("GROUP", GROUP)
+        .define("LEAF", format_args!("{LEAF}u"))
+        .define("NAN_LEFT", format_args!("{NAN_LEFT}u"))
+        .define("ZERO_IS_MISSING", format_args!("{ZERO_IS_MISSING}u"))
+        .define("CATEGORICAL", format_args!("{CATEGORICAL}u"))
+        .define("FLAG_BITS", format_args!("{FLAG_BITS}u"))
 }
 
 /// Scores many batches by one forest, which goes to the GPU only once.

@@ -2,6 +2,7 @@
 //! and the kernels read how many there are, so nothing waits until the trees are fetched.
 
 use super::bins::LANES;
+use super::split::with_constants;
 use super::train::{Learner, Problem, TREES_PER_FETCH};
 use super::tree::{Limits, Node};
 use super::{Form, Objective};
@@ -57,6 +58,10 @@ impl Shape {
         program.define("BINS", self.width).option("--fmad=false")
     }
 
+    fn grow(self) -> Program {
+        with_constants(self.program(&GROW))
+    }
+
     fn rows(self) -> Program {
         let program = self
             .program(&ROWS)
@@ -97,7 +102,7 @@ pub(super) fn programs() -> Vec<Program> {
         [
             shape.rows(),
             shape.histogram((0, shape.planes())),
-            shape.program(&GROW),
+            shape.grow(),
         ]
     });
     [
@@ -164,7 +169,7 @@ impl<'a> GpuLearner<'a> {
         } else {
             vec![(0, 2), (2, 3)]
         };
-        let (row_kernels, grow_kernels) = (shape.rows(), shape.program(&GROW));
+        let (row_kernels, grow_kernels) = (shape.rows(), shape.grow());
         stream.load(&[
             row_kernels.clone(),
             grow_kernels.clone(),

@@ -1,9 +1,6 @@
 // Choosing splits, as split.rs does and explains, and making the next level.
 #include "tree.cuh"
 
-constexpr u32 FEW_CATEGORIES = 4, MOST_LEFT = 32;
-constexpr double SMOOTHING = 10, CATEGORY_LAMBDA = 10, NOISE = 1e-12;
-constexpr i64 RARE = 10;
 constexpr int SPLIT_THREADS = BINS < WARP ? WARP : BINS;
 
 struct Feature {

@@ -1,6 +1,7 @@
 //! The best split of one feature's histogram, on the CPU. `grow.cu` makes the same choice.
 
 use super::tree::{BinSet, Limits, Sums, Units};
+use crate::device::Program;
 
 /// Up to this many categories, a split sets one apart. With more, they are put in order of their
 /// gradients, damped by `SMOOTHING`, and a split takes up to `MOST_LEFT` from either end.
@@ -12,6 +13,17 @@ const CATEGORY_LAMBDA: f64 = 10.0;
 const RARE: i64 = 10;
 /// A gain this small beside the node's own score is rounding.
 const NOISE: f64 = 1e-12;
+
+/// Gives `grow.cu` the constants above.
+pub(super) fn with_constants(program: Program) -> Program {
+    program
+        .define("FEW_CATEGORIES", format_args!("{FEW_CATEGORIES}u"))
+        .define("SMOOTHING", format_args!("{SMOOTHING:?}"))
+        .define("MOST_LEFT", format_args!("{MOST_LEFT}u"))
+        .define("CATEGORY_LAMBDA", format_args!("{CATEGORY_LAMBDA:?}"))
+        .define("RARE", format_args!("{RARE}ll"))
+        .define("NOISE", format_args!("{NOISE:?}"))
+}
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Candidate {

@@ -36,7 +36,7 @@ pub(super) struct Trained {
 impl Kmeans<'_> {
     /// Up to `most` rows to train on, and at least one for each cluster.
     pub fn sample(&self, most: usize) -> Vec<u32> {
-        let shuffle = crate::neighbors::Shuffle::new(0..self.rows.len());
+        let shuffle = crate::primitives::Shuffle::new(0..self.rows.len());
         let steps = (self.held_out..self.rows.len()).take(most.max(self.clusters));
         steps.map(|step| self.rows[shuffle.at(step)]).collect()
     }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::neighbors::{Shuffle, pieces};
+use crate::neighbors::pieces;
+use crate::primitives::Shuffle;
 use crate::primitives::product::TILE_COLUMNS;
 
 /// The row of a column that is padding, and the home of a row that is invalid.

@@ -18,6 +18,7 @@ mod gpu;
 mod kmeans;
 mod layout;
 mod merge;
+mod plain;
 mod plan;
 mod pooling;
 mod prepared;

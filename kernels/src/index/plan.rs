@@ -7,13 +7,14 @@ use super::calibration::Depth;
 use super::cost::{Rates, Work, upload_seconds};
 use super::filter::RowSet;
 use super::gpu::Resident;
+use super::plain::search_plainly;
 use super::prepared::Index;
 use super::walk::Walk;
 use super::{Algorithm, Found, Report, Request, cpu, gpu};
 use crate::Result;
 use crate::device::{Job, Placement};
 use crate::neighbors::bound::MOST_DIM;
-use crate::neighbors::{Match, Mirror, Precision, Rows, Search, Searcher};
+use crate::neighbors::{Precision, Rows, Search};
 
 /// A batch of this many queries is calibrated on a sample of them.
 pub(super) const LARGE_BATCH: usize = 256;
@@ -439,33 +440,4 @@ pub(super) fn by_exact(found: Found) -> Found {
         ..Report::default()
     };
     Found { report, ..found }
-}
-
-/// The exact search of rows that have no index for the metric, or of those among them in `filter`.
-pub(super) fn search_plainly(
-    job: &Job,
-    rows: &Rows<'_>,
-    mirror: Option<&Mirror>,
-    queries: &Rows<'_>,
-    search: Search,
-    filter: Option<&RowSet>,
-) -> Result<Found> {
-    let eligible = filter.map(RowSet::to_vec);
-    let order = eligible
-        .as_ref()
-        .map(|eligible| rows.origins(eligible.iter().map(|&row| row as usize)));
-    let rows = rows.mirrored(mirror);
-    let rows = match &order {
-        Some(order) => rows.ordered(order),
-        None => rows,
-    };
-    let mut lists = Searcher::new(job, rows, search)?.search_all(queries)?;
-    if let Some(eligible) = eligible {
-        let renumber = |found: &mut Match| found.row = eligible[found.row] as usize;
-        lists.iter_mut().flatten().for_each(renumber);
-    }
-    Ok(by_exact(Found::from_lists(
-        &lists,
-        &queries.validate(search.metric, None)?,
-    )))
 }

@@ -21,7 +21,8 @@ use crate::Result;
 use crate::device::{Job, Kept, Stream};
 use crate::distance::Metric;
 use crate::neighbors::bound::{Bound, Frame};
-use crate::neighbors::{Rows, Search, Shuffle};
+use crate::neighbors::{Rows, Search};
+use crate::primitives::Shuffle;
 
 /// Fewer rows are clustered only on request: any search of them is quick.
 pub(super) const LEAST_ROWS: usize = 8192;

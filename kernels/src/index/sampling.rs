@@ -8,7 +8,8 @@ use super::Found;
 use super::calibration::{Calibration, Depth, batch_depth, confirms};
 use super::plan::{Queries, Searching, by_clusters, by_exact};
 use crate::Result;
-use crate::neighbors::{Match, Shuffle};
+use crate::neighbors::Match;
+use crate::primitives::Shuffle;
 
 /// The share of the rows' neighbours that the check of a batch may overlook.
 const REFERENCE_MISSES: f64 = 0.004;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::clusters::Clusters;
 use super::filter::RowSet;
-use super::plan::search_plainly;
+use super::plain::search_plainly;
 use super::{Algorithm, Arrays, Found, Index, Queries, Request, stored};
 use crate::Result;
 use crate::device::Job;

@@ -82,7 +82,7 @@ impl Frame {
 
     pub fn fit(metric: Metric, rows: &Rows<'_>, range: Range<usize>, dim: usize) -> Self {
         let mut frame = Self::new(metric, vec![0.0; dim], 1.0);
-        let spread = super::rows::Shuffle::new(range.clone());
+        let spread = crate::primitives::Shuffle::new(range.clone());
         let sample = (0..range.len()).map(|step| rows.row(spread.at(step)));
         let sample = sample.filter(|row| row.len() == dim && metric.is_valid(*row));
         let image = |row| {

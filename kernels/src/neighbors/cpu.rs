@@ -6,11 +6,11 @@ use rayon::prelude::*;
 
 use super::bound::{Bound, Frame, MOST_DIM};
 use super::exact::Batch;
-use super::rows::Shuffle;
 use super::sieve::{LANES, Sieve, round};
 use super::{Group, Precision, Search, pieces};
 use crate::Result;
 use crate::distance::Metric;
+use crate::primitives::Shuffle;
 
 /// A tile of the base, and its scores for this many queries, stay in a core's own cache.
 const TILE_QUERIES: usize = 240;

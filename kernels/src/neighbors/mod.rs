@@ -20,7 +20,6 @@ pub(crate) use exact::Batch;
 pub use exact::Searcher;
 pub(crate) use gpu::{Mirror, Placed, programs};
 pub use rows::Rows;
-pub(crate) use rows::Shuffle;
 
 use crate::distance::Metric;
 use crate::primitives::product::Product;

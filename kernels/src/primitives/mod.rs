@@ -6,7 +6,10 @@ pub mod group;
 pub mod partial_sort;
 pub mod product;
 pub mod rows;
+mod shuffle;
 pub mod sort;
+
+pub(crate) use shuffle::Shuffle;
 
 /// Asks for the cache line one page past `value`. The processor's own prefetching stops at a page's end.
 #[inline(always)]

@@ -9,7 +9,7 @@ use datafusion_cuda_kernels::distance::{Metric, Rows};
 use datafusion_cuda_kernels::vectors::Values;
 use futures::TryStreamExt;
 
-use crate::neighbors::exec::table::concat_keys;
+use crate::table::concat_keys;
 use crate::vector::VectorColumn;
 
 /// The batches of a base, as they arrived.

@@ -11,8 +11,8 @@ use datafusion_cuda_kernels::vectors::Vectors;
 
 use super::Function;
 use super::answers::{Lists, Order};
-use super::table::Table;
 use crate::execution::failure;
+use crate::table::Table;
 
 /// The matches that one search of segments may give, unless one query has more.
 const MOST_MATCHES: usize = 1 << 24;

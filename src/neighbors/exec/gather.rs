@@ -8,8 +8,8 @@ use datafusion::error::Result;
 
 use super::Spec;
 use super::answers::Pairs;
-use super::table::Table;
 use crate::index::Formula;
+use crate::table::Table;
 
 pub(super) struct Gather<'a> {
     pub spec: &'a Spec,

@@ -17,12 +17,12 @@ use tokio::sync::mpsc;
 use super::answers::{Answers, Lists, Order};
 use super::finder::{Finder, Queries, Question};
 use super::gather::Gather;
-use super::table::Table;
 use super::tally::Tally;
 use super::{NullDistances, Spec, sql_radius};
 use crate::execution::failure;
 use crate::index::snapshot::Contents;
 use crate::index::{Formula, IndexBase, IndexFinder};
+use crate::table::Table;
 
 /// The pairs that are tested against the condition at a time.
 const TESTED_PAIRS: usize = 8192;

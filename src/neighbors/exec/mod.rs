@@ -1,7 +1,6 @@
 //! The operator of a neighbour join: it holds the base, and streams the queries past it.
 
 pub(crate) mod answers;
-pub(crate) mod base;
 #[cfg(feature = "proto")]
 mod codec;
 pub(crate) mod finder;
@@ -10,7 +9,6 @@ mod join;
 mod plain;
 #[cfg(feature = "distributed")]
 mod shard;
-pub(crate) mod table;
 mod tally;
 
 use std::collections::VecDeque;
@@ -47,8 +45,8 @@ use crate::config::Settings;
 use crate::execution::{run_blocking, task_of};
 use crate::index::IndexBase;
 use crate::metrics::publish_stats;
+use crate::table::{Table, view};
 use join::Join;
-use table::{Table, view};
 use tally::Tally;
 
 /// Queries are searched in chunks, which start small so that the first rows come soon, and grow so

@@ -10,10 +10,10 @@ use datafusion_cuda_kernels::index::{Algorithm, building_pays};
 use tokio::sync::mpsc;
 
 use super::answers::Order;
-use super::base::{Arrangement, Keys, Layout, Partition};
 use super::finder::{Exact, Queries, Temporary};
 use super::join::{Chunk, Join};
-use super::table::Table;
+use crate::layout::{Arrangement, Keys, Layout, Partition};
+use crate::table::Table;
 
 /// The part of the base whose vectors have one length.
 struct Section<'a> {

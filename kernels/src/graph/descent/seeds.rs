@@ -11,7 +11,8 @@ use crate::device::Job;
 use crate::distance::Metric;
 use crate::graph::scan::Subset;
 use crate::index::{Algorithm, Index, Queries, Request};
-use crate::neighbors::{Search, Shuffle, pieces};
+use crate::neighbors::{Search, pieces};
+use crate::primitives::Shuffle;
 
 /// The clusters that a point is a member of, and how many of those give the GPU its runs.
 const DEPTH: usize = 6;

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use rayon::prelude::*;
 
-use crate::neighbors::Shuffle;
+use crate::primitives::Shuffle;
 
 /// What one thread takes at a time.
 const TASK_ITEMS: usize = 1 << 13;

@@ -9,7 +9,8 @@ use crate::index::calibration::{ERRORS, LADDER, TOLERANCE, sample_size};
 use crate::index::plan::{LARGE_BATCH, Searching};
 use crate::index::sampling::side_by_side;
 use crate::index::{Algorithm, Found, Index, Queries, Report, Request};
-use crate::neighbors::{Rows, Search, Shuffle};
+use crate::neighbors::{Rows, Search};
+use crate::primitives::Shuffle;
 
 /// A longer list is left to the exact search, which is far quicker by then.
 const MOST_SIZE: usize = 1 << 16;

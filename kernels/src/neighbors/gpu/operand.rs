@@ -14,7 +14,7 @@ use crate::distance::Metric;
 use crate::distance::gpu::{TileFormat, TileRows};
 use crate::neighbors::bound::{Bound, Frame};
 use crate::neighbors::exact::Batch;
-use crate::neighbors::rows::Shuffle;
+use crate::primitives::Shuffle;
 use crate::primitives::product::{HalfMatrix, Halves, Product, SLICE, StripGrid, TILE_COLUMNS};
 
 static SCAN: Source = source("neighbors_scan", include_str!("scan.cu"));

@@ -1,4 +1,4 @@
-//! The order in which the base is searched: by partition, and then as ties fall.
+//! The order in which a join's base, or a graph's rows, are searched: by partition, and then as ties fall.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use datafusion_cuda_kernels::distance::Metric;
 use rayon::prelude::*;
 
-use super::table::{Table, concat_keys};
+use crate::table::{Table, concat_keys};
 
 /// What a [`Layout`] sorts by: the keys from column `first_key` on, and then the ties.
 pub(crate) struct Arrangement<'a> {

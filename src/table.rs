@@ -137,7 +137,7 @@ impl Table {
     }
 
     /// Whether it is plain, without reading them, that all the vectors have one length.
-    pub(super) fn is_uniform(&self) -> bool {
+    pub fn is_uniform(&self) -> bool {
         let dim = |column: &VectorColumn| column.vectors().as_dense().map(|(_, dim)| dim);
         self.vectors
             .iter()
