@@ -9,7 +9,7 @@ use datafusion::sql::parser::{DFParserBuilder, ParserInput, Statement};
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer, Word};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 /// DataFusion takes minutes over a longer expression, and at some length overflows the stack.
 const MOST_TOKENS: usize = 50_000;
@@ -49,24 +49,32 @@ pub fn parse<'a>(
 
 /// The parser limits nesting, but a chain of operators makes a tree as deep as it is long.
 fn check_length(tokens: &[TokenWithSpan]) -> Result<()> {
-    let (mut length, mut starts) = (0, Vec::new());
+    // The length at which the items within these brackets start, and the longest so far.
+    let (mut length, mut start, mut longest, mut outer) = (0, 0, 0, Vec::new());
     for token in tokens {
-        match &token.token {
-            Token::Whitespace(_) => {}
-            Token::LParen | Token::LBracket | Token::LBrace => starts.push(length),
-            Token::RParen | Token::RBracket | Token::RBrace => {
-                length = starts.pop().unwrap_or(0) + 1
+        let keyword = match &token.token {
+            Token::Word(word) => word.keyword,
+            _ => Keyword::NoKeyword,
+        };
+        match (&token.token, keyword) {
+            (Token::Whitespace(_), _) => {}
+            (Token::SemiColon, _) => (length, start, longest, outer) = (0, 0, 0, Vec::new()),
+            (Token::LParen | Token::LBracket | Token::LBrace, _) | (_, Keyword::CASE) => {
+                outer.push((start, longest));
+                (start, longest) = (length, length);
             }
-            Token::Comma
-            | Token::SemiColon
-            | Token::Word(Word {
-                keyword: Keyword::WHEN,
-                ..
-            }) => {
-                length = starts.last().copied().unwrap_or(0);
+            (Token::RParen | Token::RBracket | Token::RBrace, _) | (_, Keyword::END) => {
+                length = longest + 1;
+                (start, longest) = outer.pop().unwrap_or_default();
+            }
+            (Token::Comma, _) | (_, Keyword::WHEN) => length = start,
+            (_, Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT) => {
+                start += 2;
+                length = start;
             }
             _ => length += 1,
         }
+        longest = longest.max(length);
         if length > MOST_TOKENS {
             return plan_err!(
                 "an expression has over {MOST_TOKENS} tokens{}: use IN, or a join, for a long chain of conditions",

@@ -15,6 +15,10 @@ pub fn add(suite: &mut Suite) {
     );
     suite.test("shell::saved_on_windows", saved_on_windows);
     suite.test("shell::a_long_expression", a_long_expression);
+    suite.test(
+        "shell::a_radius_join_holds_the_smaller_file",
+        a_radius_join_holds_the_smaller_file,
+    );
     suite.test("shell::maxrows", maxrows);
     suite.test("shell::quiet", quiet);
     suite.test("shell::scripts_and_files", scripts_and_files);
@@ -190,6 +194,24 @@ async fn closed_pipe_is_no_error() -> Result {
     Ok(())
 }
 
+async fn a_radius_join_holds_the_smaller_file() -> Result {
+    let folder = tempfile::tempdir()?;
+    for (name, rows) in [("big.csv", 400_000), ("small.csv", 2)] {
+        let ids: String = (0..rows).map(|id| format!("{id}\n")).collect();
+        fs::write(folder.path().join(name), format!("id\n{ids}"))?;
+    }
+    for sides in [
+        "'big.csv' a JOIN 'small.csv' b",
+        "'small.csv' a JOIN 'big.csv' b",
+    ] {
+        let sql =
+            format!("SELECT count(*) AS n FROM {sides} ON l2_distance([a.id, 0], [b.id, 0]) < 1.5");
+        let mut command = shell(&["-m", "4M", "--format=csv", "-c", &sql]);
+        assert_eq!(stdout_of(command.current_dir(&folder))?, "n\n5\n");
+    }
+    Ok(())
+}
+
 async fn memory_limit() -> Result {
     let sql = "SELECT cardinality(array_agg(value)) FROM range(1000000)";
     assert_fails(&mut shell(&["-m", "1M", "-c", sql]), "Resources exhausted")?;
@@ -285,8 +307,15 @@ async fn a_long_expression() -> Result {
     let sql = format!("SELECT {} 0 AS n", "1 + ".repeat(3_000));
     assert_eq!(printed("csv", &sql)?, "n\n3000\n");
     let file = tempfile::NamedTempFile::new()?;
-    fs::write(&file, format!("SELECT {} 0", "(1) + ".repeat(1_000_000)))?;
-    assert_fails(shell(&["-f"]).arg(file.path()), "over 50000 tokens")?;
+    for deep in [
+        "(1) + ".repeat(1_000_000),
+        "(".repeat(8) + &("1 + ".repeat(20_000) + "1) + ").repeat(8),
+        "CASE WHEN true THEN 1 END + ".repeat(60_000),
+        "1, 2 UNION ALL SELECT ".repeat(60_000),
+    ] {
+        fs::write(&file, format!("SELECT {deep} 0"))?;
+        assert_fails(shell(&["-f"]).arg(file.path()), "over 50000 tokens")?;
+    }
     fs::write(
         &file,
         format!("SELECT cardinality([{} 0]) AS n", "-1, ".repeat(30_000)),

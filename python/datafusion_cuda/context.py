@@ -19,6 +19,15 @@ PartitionColumns: TypeAlias = Sequence[tuple[str, str | pa.DataType]]
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd"}
 
 
+def _is_pattern(path: str) -> bool:
+    return bool(re.search(r"[*?[]", path)) and not os.path.exists(path)
+
+
+def _names_its_ending(path: str) -> bool:
+    """Whether it is a file, or a pattern such as `*.jsonl`, and so needs no filter by extension."""
+    return os.path.isfile(path) or (_is_pattern(path) and bool(re.search(r"\.\w+$", path)))
+
+
 def _url(path: str) -> str:
     """A URL is never taken for a pattern, as the name `data[1].csv` would be."""
     return Path(os.path.abspath(path)).as_uri() + ("/" if os.path.isdir(path) else "")
@@ -275,17 +284,18 @@ class SessionContext:
         options: Mapping[str, object],
     ) -> DataFrame:
         paths = [os.fspath(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
-        patterns = {p for p in paths if re.search(r"[*?[]", p) and not os.path.exists(p)}
-        local = {path for path in paths if path not in patterns and "://" not in path}
+        local = {path for path in paths if not _is_pattern(path) and "://" not in path}
         for name in local:
             os.stat(name)  # DataFusion would take a missing path for an empty folder.
+        named = all(map(_names_its_ending, paths))
         if extension is None:
-            named = (os.path.isfile(p) or (p in patterns and Path(p).suffix) for p in paths)
-            extension = "" if all(named) else f".{kind}"
-        suffixes = Path(paths[0] + extension).suffixes[-2:] if paths else []
-        if kind != "parquet" and suffixes and not options["compression"]:
-            options = {**options, "compression": _COMPRESSIONS.get(suffixes[-1])}
-        if kind == "csv" and ".tsv" in suffixes and options["delimiter"] is None:
+            extension = "" if named else f".{kind}"
+        name = paths[0] if paths and named else f"file.{extension.lstrip('.')}"
+        stem, ending = os.path.splitext(name)
+        if kind != "parquet" and not options["compression"]:
+            options = {**options, "compression": _COMPRESSIONS.get(ending)}
+        is_tabbed = (stem if ending in _COMPRESSIONS else name).endswith(".tsv")
+        if kind == "csv" and is_tabbed and options["delimiter"] is None:
             options = {**options, "delimiter": ord("\t")}
         paths = [_url(path) if path in local else path for path in paths]
         given = {f"format.{key}": str(value) for key, value in options.items() if value is not None}

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use datafusion::arrow::datatypes::{FieldRef, SchemaRef};
+use datafusion::arrow::datatypes::FieldRef;
 use datafusion::catalog::{MemTable, TableProvider};
 use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::datasource::listing::{
@@ -12,19 +12,18 @@ use datafusion::datasource::listing::{
 };
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::error::Result as DataFusionResult;
-use datafusion::execution::SessionState;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::prelude::{DataFrame, SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use datafusion_cuda::{CudaOptions, files, parse_size, script};
-use futures::TryStreamExt;
 use pyo3::prelude::*;
 
 use crate::arrow::{Row, Rows};
 use crate::error::Result;
 use crate::frame::Frame;
 use crate::runtime::wait;
+use crate::schema::infer_schema;
 
 #[pyclass(frozen, module = "datafusion_cuda._native")]
 pub struct Context(pub SessionContext);
@@ -151,27 +150,6 @@ impl Frame {
     fn scan(context: &SessionContext, table: Arc<dyn TableProvider>) -> Result<Self> {
         let plan = LogicalPlanBuilder::scan(unique("table"), provider_as_source(table), None)?;
         Ok(Self(DataFrame::new(context.state(), plan.build()?)))
-    }
-}
-
-/// DataFusion would infer the types from the first path alone, and lose values of the others.
-async fn infer_schema(
-    state: SessionState,
-    listing: ListingOptions,
-    urls: Vec<ListingTableUrl>,
-) -> DataFusionResult<SchemaRef> {
-    let first = urls
-        .first()
-        .ok_or_else(|| plan_datafusion_err!("no path was given"))?;
-    let (store, mut files) = (state.runtime_env().object_store(first)?, Vec::new());
-    for url in &urls {
-        let found = url.list_all_files(&state, &*store, &listing.file_extension);
-        files.extend(found.await?.try_collect::<Vec<_>>().await?);
-    }
-    files.retain(|file| file.size > 0);
-    match files.is_empty() {
-        true => listing.infer_schema(&state, first).await,
-        false => listing.format.infer_schema(&state, &store, &files).await,
     }
 }
 

@@ -6,6 +6,7 @@ mod error;
 mod ffi;
 mod frame;
 mod runtime;
+mod schema;
 mod search;
 
 use pyo3::prelude::*;

@@ -1,10 +1,12 @@
 //! Which side of a join on a radius is held in memory. Such a join gives the same pairs either way round,
-//! and DataFusion's own holds the smaller side, or else the left.
+//! and DataFusion's own holds the smaller side.
 
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::Schema;
 use datafusion::catalog::Session;
+use datafusion::datasource::physical_plan::FileScanConfig;
+use datafusion::datasource::source::DataSourceExec;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::physical_expr::PhysicalExpr;
@@ -19,6 +21,8 @@ use super::exec::{Base, KnnJoinExec, Spec};
 const MOST_HELD_BYTES: usize = 4 << 30;
 /// Statistics seldom know the size of a list, so each row is taken to have this.
 const ROW_BYTES: usize = 1 << 10;
+/// A text file has no count of rows, and may take this many times its size.
+const EXPANSION: usize = 4;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -45,14 +49,27 @@ pub(super) fn pays_to_swap(
         (_, Some(base)) if base <= room => false,
         (Some(queries), Some(base)) => queries < base,
         (Some(queries), None) => queries <= room,
-        (None, base) => base.is_none(),
+        (None, _) => false,
     }
 }
 
+/// Roughly what holding the plan's rows would take.
 fn bytes_of(plan: &Plan) -> Option<usize> {
     let statistics = StatisticsContext::new().compute(plan.as_ref(), &StatisticsArgs::new());
-    let rows = *statistics.ok()?.num_rows.get_value()?;
-    Some(rows.saturating_mul(ROW_BYTES))
+    if let Some(rows) = statistics.ok()?.num_rows.get_value() {
+        return Some(rows.saturating_mul(ROW_BYTES));
+    }
+    if let [input] = plan.children()[..] {
+        return bytes_of(input);
+    }
+    let scan = plan.downcast_ref::<DataSourceExec>()?.data_source();
+    let groups = &scan.downcast_ref::<FileScanConfig>()?.file_groups;
+    let files = groups.iter().flat_map(|group| group.files());
+    Some(
+        files
+            .map(|file| file.effective_size() as usize * EXPANSION)
+            .sum(),
+    )
 }
 
 /// The join that holds the `queries` and streams the `base`, with its columns in their first order.

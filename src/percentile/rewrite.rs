@@ -91,7 +91,9 @@ pub(crate) fn within_pool<'a>(
         return Ok(Cow::Borrowed(plan));
     }
     let restore = |mut expr: Expr| {
+        // DataFusion's own functions ignore `DISTINCT`.
         if let Expr::AggregateFunction(call) = &mut expr
+            && !call.params.distinct
             && let Some(own) =
                 DigestAggregate::of(&call.func).and_then(|ours| ours.replaces.clone())
         {

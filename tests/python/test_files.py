@@ -117,21 +117,26 @@ def test_values_after_the_first_rows_are_kept(ctx: SessionContext, tmp_path: Pat
 
 def test_every_path_has_a_say_in_the_types(ctx: SessionContext, tmp_path: Path) -> None:
     (tmp_path / "a.jsonl").write_text('{"x": 1}\n')
-    (tmp_path / "b.jsonl").write_text('{"x": 2, "y": 3}\n')
-    for paths in [[tmp_path / "a.jsonl", tmp_path / "b.jsonl"], [tmp_path / "*.jsonl"]]:
-        assert ctx.read_json(paths).sort("x").to_pydict() == {"x": [1, 2], "y": [None, 3]}
-    (tmp_path / "b.jsonl").write_text('{"x": 2.5}\n')
-    with pytest.raises(Error, match="field 'x'"):
-        ctx.read_json([tmp_path / "a.jsonl", tmp_path / "b.jsonl"])
+    (tmp_path / "b.jsonl").write_text('{"x": 2.5, "y": 3}\n')
+    both = ctx.read_json([tmp_path / "a.jsonl", tmp_path / "b.jsonl"])
+    assert both.sort("x").to_pydict() == {"x": [1, 2.5], "y": [None, 3]}
+    assert ctx.read_json(tmp_path / "a*.jsonl").count() == 1
+    for name, text in {"a.csv": "a,b\n1,2\n", "b.csv": "x,y\n3.5,z\n", "c.csv": ""}.items():
+        (tmp_path / name).write_text(text)
+    both = ctx.read_csv([tmp_path / f"{name}.csv" for name in "cab"])
+    assert both.sort("a").to_pydict() == {"a": [1, 3.5], "b": ["2", "z"]}
 
 
 def test_names_mean_what_they_say(ctx: SessionContext, tmp_path: Path) -> None:
     (tmp_path / "data1.csv").write_text("a,b\n0,0\n")
     wanted = pd.DataFrame({"a": [1], "b": [2]})
-    for name in ["data[1].csv", "100% é #1.csv", "a.tsv", "a.tsv.gz", "a.csv.gz"]:
-        wanted.to_csv(tmp_path / name, sep="\t" if ".tsv" in name else ",", index=False)
+    for name in ["data[1].csv", "100% é #1.csv", "a.tsv", "a.tsv.gz", "a.csv.gz", "x.tsv.csv"]:
+        wanted.to_csv(tmp_path / name, sep="\t" if "a.tsv" in name else ",", index=False)
         assert ctx.read_csv(tmp_path / name).to_pylist() == [{"a": 1, "b": 2}], name
-    assert ctx.read_csv(tmp_path / "*.csv.gz").to_pylist() == [{"a": 1, "b": 2}]
+    (tmp_path / "x.txt").write_text("not,these,rows\n1,2,3\n")
+    for pattern in ["*.csv.gz", "x.*"]:
+        assert ctx.read_csv(tmp_path / pattern).to_pylist() == [{"a": 1, "b": 2}], pattern
+    assert ctx.read_csv(tmp_path / "a.csv.gz", file_extension="gz").count() == 1
 
 
 def test_categoricals_in_several_row_groups(ctx: SessionContext, tmp_path: Path) -> None:
